@@ -1,0 +1,3 @@
+from medprompt_dspy.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The teleprompter: filling pools with verified demos."""

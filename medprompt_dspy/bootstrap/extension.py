@@ -1,0 +1,101 @@
+"""Trying a pool's entries: all of them, or only those that some inputs need."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple
+
+import dspy
+
+from medprompt_dspy.bootstrap.tutor import Tutor
+from medprompt_dspy.choices.identity import headline, stem_key
+from medprompt_dspy.lm.run import Run
+from medprompt_dspy.metric import correct
+from medprompt_dspy.retrieval.knn_demos import KNNDemos
+from medprompt_dspy.retrieval.lookup import PoolError, walk
+from medprompt_dspy.retrieval.pool import Entry
+from medprompt_dspy.support.module import find
+from medprompt_dspy.support.text import shorten
+
+_UNREADABLE_BEFORE_GIVING_UP = 100
+_SPARES_A_BATCH_ROUND = 2
+
+Failures = dict[str, Exception]
+
+
+class Query(NamedTuple):
+    inputs: dict[str, Any]
+    hidden: frozenset[str] = frozenset()
+
+
+def try_entries(knn: KNNDemos, entries: Sequence[Entry], tutor: Any, run: Run) -> Failures:
+    """Put the outcomes in the pool, however the run ends. An entry whose call fails stays untried."""
+    tried: dict[str, Entry] = {}
+    failures: Failures = {}
+    try:
+        for entry, outcome, _ in run.map(tutor, entries, "Compiling"):
+            if isinstance(outcome, dspy.LMError):
+                outcome.add_note(f"Training question {entry.id}: {shorten(headline(entry.inputs))}")
+                failures[entry.id] = outcome
+                continue
+            if isinstance(outcome, Exception):
+                raise outcome
+            if knn.pool.on_demand and outcome.inputs != entry.inputs:
+                raise ValueError(
+                    "for_inputs needs each KNNDemos to get the student's own inputs, and this student changes them. "
+                    "Compile without for_inputs, or compile that part alone."
+                )
+            tried[entry.id] = outcome
+            if len(tried) == _UNREADABLE_BEFORE_GIVING_UP and {each.status for each in tried.values()} == {
+                "unreadable"
+            }:
+                raise PoolError(f"None of the first {len(tried)} replies held an answer. Is max_tokens too low?")
+    finally:
+        knn.pool = knn.pool.updated(tried)
+    return failures
+
+
+def extend(program: dspy.Module, queries: Sequence[Query], run: Run) -> Failures:
+    """Walk each query's neighbours until k are verified, in every pool that has untried entries."""
+    failures: Failures = {}
+    for name, knn in find(program, KNNDemos).items():
+        if not (knn.k and knn.pool.has_untried and queries):
+            continue
+        vectors = knn.embedding([knn.search_text(query.inputs) for query in queries], progress=run.progress)
+        waiting = [
+            (vector, {stem_key(each.inputs), *each.hidden}) for vector, each in zip(vectors, queries, strict=True)
+        ]
+        for round_number in count():
+            needed: dict[str, Entry] = {}
+            unsatisfied = []
+            for vector, hidden in waiting:
+                if untried := walk(knn.pool, vector, knn.k, hidden).untried:
+                    if run.batch and round_number:
+                        # A round can take a day, so later ones try a few spares.
+                        untried = walk(knn.pool, vector, knn.k + _SPARES_A_BATCH_ROUND, hidden).untried
+                    needed.update((entry.id, entry) for entry in untried if entry.id not in failures)
+                    unsatisfied.append((vector, hidden))
+            if not needed:
+                break
+            tutor = knn.pool.tutor or _tutor_of_loaded(program, name, knn)
+            failures |= try_entries(knn, list(needed.values()), tutor, run)
+            waiting = unsatisfied
+        require_demos(knn)
+    return failures
+
+
+def require_demos(knn: KNNDemos) -> None:
+    if not knn.pool and not knn.pool.has_untried:
+        raise PoolError(f"No demo was kept ({knn.pool.report}). Check the labels, or try more attempts or a teacher.")
+
+
+def _tutor_of_loaded(program: dspy.Module, name: str, knn: KNNDemos) -> Any:
+    """A saved pool names no route to a model, so it grows only with the caller's, if that would write the same."""
+    recipe = knn.pool.recipe
+    tutor = Tutor(program, None, correct, recipe["attempts"], recipe["min_correct"], recipe["seed"], {})
+    if tutor.recipe != recipe:
+        raise PoolError(
+            f"The pool needs more demos, but was compiled by {recipe['model']} with another model, metric, teacher or "
+            "prompt than this program has. Compile this program again as before, with these inputs in for_inputs."
+        )
+    return partial(tutor.teach, name)

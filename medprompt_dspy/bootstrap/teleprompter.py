@@ -1,0 +1,170 @@
+"""`BootstrapVerifiedCoT`: the compile stage of Medprompt."""
+
+import sys
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+import dspy
+from dspy.teleprompt import Teleprompter
+
+from medprompt_dspy.bootstrap.candidates import Candidates, gather, labelled, needs_no_model
+from medprompt_dspy.bootstrap.extension import Failures, Query, extend, require_demos, try_entries
+from medprompt_dspy.bootstrap.tutor import Tutor
+from medprompt_dspy.choices.letters import check_question
+from medprompt_dspy.choices.signature import inputs_of
+from medprompt_dspy.lm.batch import check_batchable
+from medprompt_dspy.lm.predictor import copy_of
+from medprompt_dspy.lm.run import Run, paid_run
+from medprompt_dspy.lm.usage import Usage
+from medprompt_dspy.metric import Metric, correct
+from medprompt_dspy.retrieval.knn_demos import KNNDemos
+from medprompt_dspy.retrieval.pool import Entry, Pool
+from medprompt_dspy.support.limits import MAX_THREADS, MAX_VOTES, require_count
+from medprompt_dspy.support.module import Wrapper, find
+
+M = TypeVar("M", bound=dspy.Module)
+
+
+class BootstrapVerifiedCoT(Teleprompter):
+    """Have the model reason about each training question, unaided, and keep what reaches the label as a demo.
+
+    Args:
+        metric: `metric(example, prediction, trace)`, true or above zero to keep. By default `correct`.
+        attempts: The most option orders to try for a question.
+        min_correct: How many of them must be right. Two or more filters out lucky guesses.
+        num_threads: The most calls in flight. The pool doesn't depend on it.
+        seed: Decides the orders.
+        max_cost: Stop before spending more dollars than this.
+        batch: Send the calls through OpenAI's Batch API, at half price.
+        progress: Show a progress bar and the closing counts.
+
+    Example:
+        >>> program = mp.BootstrapVerifiedCoT(attempts=3, min_correct=2).compile(mp.Medprompt(), trainset=train)
+        >>> program.pool.report.kept
+    """
+
+    def __init__(
+        self,
+        metric: Metric | None = None,
+        *,
+        attempts: int = 1,
+        min_correct: int = 1,
+        num_threads: int = 8,
+        seed: int = 0,
+        max_cost: float | None = None,
+        batch: bool = False,
+        progress: bool = True,
+    ) -> None:
+        require_count("attempts", attempts, 1, MAX_VOTES)
+        require_count("min_correct, which can't exceed attempts,", min_correct, 1, attempts)
+        require_count("num_threads", num_threads, 1, MAX_THREADS)
+        self.metric, self.attempts, self.min_correct, self.seed = metric or correct, attempts, min_correct, seed
+        self.num_threads, self.max_cost, self.batch, self.progress = num_threads, max_cost, batch, progress
+        self.spent = Usage()
+
+    def compile(
+        self,
+        student: M,
+        *,
+        trainset: Iterable[dspy.Example],
+        teacher: dspy.BaseLM | dspy.Module | None = None,
+        for_inputs: Iterable[dspy.Example] | None = None,
+    ) -> M:
+        """Return a copy of `student` with the pool of every `KNNDemos` in it filled.
+
+        Args:
+            student: A program with at least one `KNNDemos`. What its pools already hold is not paid for again.
+            trainset: Labelled examples.
+            teacher: A stronger model or program to write the demos.
+            for_inputs: Write only the demos that these inputs need. Their labels are not read.
+
+        Raises:
+            dspy.LMError: A question's call kept failing. The others were finished, and `error.program` holds them.
+        """
+        compiled = copy_of(student)
+        retrievers = find(compiled, KNNDemos)
+        if not retrievers:
+            raise ValueError("The student has no KNNDemos to fill: use mp.Medprompt(), or wrap it in mp.KNNDemos.")
+        candidates = gather(trainset, compiled)
+        queries = None if for_inputs is None else [Query(inputs_of(example)) for example in for_inputs]
+        for query in queries or ():
+            check_question(query.inputs)
+        tutor = Tutor(student, teacher, self.metric, self.attempts, self.min_correct, self.seed, candidates.examples)
+        failures: Failures = {}
+        with paid_run(self.num_threads, self.max_cost, self.batch, self.progress) as run:
+            if run.batch:
+                check_batchable(tutor.program, tutor.lm)
+            try:
+                for name, knn in retrievers.items():
+                    failures |= self._fill(knn, name, compiled, candidates, tutor, run, on_demand=queries is not None)
+                failures |= extend(compiled, queries or (), run)
+                for error in failures.values():
+                    error.add_note(f"{len(failures):,} training questions failed. Run it again to complete them.")
+                    raise error
+            except (dspy.LMError, RuntimeError) as error:
+                error.program = compiled  # type: ignore[union-attr]
+                raise
+            finally:
+                self.spent = run.spent
+        for knn in retrievers.values():
+            require_demos(knn)
+            if self.progress and (queries is None or queries):
+                print(f"Demos: {knn.pool.report}.", file=sys.stderr)
+        return compiled
+
+    def _fill(
+        self, knn: KNNDemos, name: str, student: dspy.Module, found: Candidates, tutor: Tutor, run: Run, on_demand: bool
+    ) -> Failures:
+        before = knn.pool
+        pool = Pool(
+            embedder=knn.embedding.identity(),
+            embedded_fields=knn.retrieval.fields,
+            repeated=found.repeated,
+            conflicting=found.conflicting,
+        )
+        if any(needs_no_model(knn, entry) for entry in found.entries[:1]):
+            ((slot, predictor),) = knn.own_predictors().items()
+            entries = [labelled(entry, slot, list(predictor.signature.fields), self.seed) for entry in found.entries]
+        else:
+            pool = replace(pool, recipe=tutor.recipe, on_demand=on_demand, tutor=partial(tutor.teach, name))
+            entries = found.entries
+        knn.pool = replace(pool, entries=_carried_over(entries, before, pool))
+        # A part inside the user's own module may be asked something else than the example, so it is embedded after.
+        embeds_first = on_demand or not knn.pool.has_untried or _gets_own_inputs(student, knn)
+        if embeds_first:
+            self._embed(knn)
+        else:
+            knn.embedding(["A failing embedder should fail before any call is paid for."])
+        try:
+            untried = [entry for entry in knn.pool.entries if entry.status == "untried" and not on_demand]
+            return try_entries(knn, untried, pool.tutor, run)
+        finally:
+            if not embeds_first:
+                self._embed(knn)
+
+    def _embed(self, knn: KNNDemos) -> None:
+        # Only a demo must have every embedded field: a run that went wrong may never have reached this part.
+        fields = dict.fromkeys(knn.retrieval.fields or (), "-") if any(knn.pool.slots) else {}
+        texts = [knn.search_text(each.inputs if each.demos else fields | each.inputs) for each in knn.pool.entries]
+        knn.pool = replace(knn.pool, vectors=knn.embedding(texts, progress=self.progress))
+
+
+def _gets_own_inputs(student: dspy.Module, knn: KNNDemos) -> bool:
+    while isinstance(student, Wrapper) and student is not knn:
+        student = student.module
+    return student is knn
+
+
+def _carried_over(entries: list[Entry], before: Pool, pool: Pool) -> tuple[Entry, ...]:
+    """Removals always stand, and earlier outcomes do if the same recipe would give them again."""
+    earlier, same_recipe = before.tried(), bool(pool.recipe) and before.recipe == pool.recipe
+
+    def carry(entry: Entry) -> Entry:
+        old = earlier.get(entry.id)
+        if old and old.status == "removed":
+            return replace(entry, status="removed", demos={})
+        return old if old and same_recipe and (old.inputs, old.labels) == (entry.inputs, entry.labels) else entry
+
+    return tuple(map(carry, entries))

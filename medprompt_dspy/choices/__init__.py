@@ -1,0 +1,1 @@
+"""Options and answers: lettering, orders, and reading a reply. No I/O."""

@@ -1,0 +1,32 @@
+"""The multiple-choice signature."""
+
+from typing import Any
+
+import dspy
+
+
+class MultipleChoice(dspy.Signature):
+    """Answer the multiple-choice question by choosing the single best option."""
+
+    # The options come last so that a question's ballots share as long a prefix as possible.
+    context: str = dspy.InputField(default="", desc="background for the question, if any")
+    question: str = dspy.InputField()
+    options: list[str] = dspy.InputField(desc="one a line, lettered")
+    answer: str = dspy.OutputField(desc="the letter of the best option")
+
+
+def is_multiple_choice(signature: type[dspy.Signature]) -> bool:
+    return "options" in signature.input_fields and "answer" in signature.output_fields
+
+
+def answer_fields(signature: type[dspy.Signature]) -> list[str]:
+    return [name for name in signature.output_fields if name != "reasoning"]
+
+
+def inputs_of(example: Any) -> dict[str, Any]:
+    """An example's inputs. A multiple-choice example needn't mark them."""
+    if getattr(example, "_input_keys", None) is not None:
+        return dict(example.inputs().items())
+    if "question" in example and "options" in example:
+        return {name: example[name] for name in MultipleChoice.input_fields if name in example}
+    raise ValueError("An example doesn't say which fields are its inputs: use dspy.Example(...).with_inputs(...).")

@@ -1,0 +1,19 @@
+"""The `medprompt` command. Its modules import the library only inside functions, so that help is instant."""
+
+import click
+
+from medprompt_dspy.cli.ask import ask
+from medprompt_dspy.cli.compile import compile_pool
+from medprompt_dspy.cli.demo import demo
+from medprompt_dspy.cli.scoring import ablate, evaluate
+
+
+@click.group(
+    commands=[demo, compile_pool, ask, evaluate, ablate], context_settings={"help_option_names": ["-h", "--help"]}
+)
+@click.version_option(package_name="medprompt-dspy")
+def main() -> None:
+    """Medprompt: nearest demos, verified reasoning, and a vote over shuffled options.
+
+    A research tool, not for clinical decisions. Keys come from the environment, such as OPENAI_API_KEY.
+    """

@@ -1,0 +1,129 @@
+"""`medprompt ask`."""
+
+import csv
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import click
+
+from medprompt_dspy.cli import options
+from medprompt_dspy.cli.setup import Setup, command, require_writable, say
+from medprompt_dspy.support.text import printable
+
+_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]")
+_AFTER_SEPARATOR = re.compile(r"(?<=[;\t\n])(?=[ \"]{0,20}[=+\-@])")
+_RESULTS = ("answer", "choice", "votes", "agreement", "confidence", "abstained", "reasoning", "error")
+
+
+@click.command()
+@click.argument("question", required=False)
+@click.option("--option", "-o", "choices", multiple=True, help="One option; give it for each.")
+@click.option("--context", help="Background for the question.")
+@click.option("--file", "source", metavar="FILE", help="Answer every question of a file; it needs no keys.")
+@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="With --file, the .csv to write.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, one line a question.")
+@click.option("--details", is_flag=True, help="Show the demos and the ballots.")
+@options.together(options.program, options.model(), options.settings, options.spending, options.reading)
+@command
+def ask(setup: Setup) -> None:
+    """Answer QUESTION, or a file of questions.
+
+    \b
+    medprompt ask "Which drug reverses heparin?" -o "Vitamin K" -o Protamine \\
+        --program exam.json --model openai/gpt-4.1-mini
+    """
+    import dspy
+
+    from medprompt_dspy.cli.show import as_json, readable
+
+    if bool(setup.question) == bool(setup.source):
+        raise click.UsageError("Give either a question with its options (-o), or --file.")
+    if not setup.program_file and setup.k != 0:
+        raise click.UsageError("Give the demos with --program FILE, or ask without any with --k 0.")
+    setup.require_model()
+    program = setup.program()
+    if setup.source:
+        examples = setup.questions(setup.source, keys=False)
+    else:
+        context = {"context": setup.context} if setup.context else {}
+        examples = [dspy.Example(question=setup.question, options=list(setup.choices), **context)]
+    if setup.dry_run:
+        say(setup.forecast(program, examples, None, eyes_off=False))
+        return
+    if setup.out:
+        require_writable(setup.out, ".csv")
+        if setup.source and setup.out.exists() and Path(setup.source).exists() and setup.out.samefile(setup.source):
+            raise click.UsageError("--out would overwrite the questions.")
+    outcomes = _answer_all(setup, program, examples)
+    failures = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
+    if failures and not setup.source:
+        raise failures[0]
+    results = [{"error": _explained(each)} if isinstance(each, Exception) else as_json(each) for each in outcomes]
+    if setup.out:
+        _write_csv(setup.out, examples, results)
+        say(f"Wrote {len(results) - len(failures):,} answers to {setup.out}", err=True)
+    for example, outcome, result in zip(examples, outcomes, results, strict=True):
+        if setup.as_json:
+            click.echo(json.dumps({"question": example.question, **result}))
+        elif not setup.out:
+            heading = f"\n{example.question}\n" if setup.source else ""
+            say(heading + (result.get("error") or readable(outcome, details=setup.details)))
+    if failures:
+        raise click.ClickException(
+            printable(f"{len(failures):,} questions got no answer. The first: {_explained(failures[0])}")
+        )
+
+
+def _explained(error: Exception) -> str:
+    import dspy
+
+    from medprompt_dspy.lm.route import explain
+
+    return explain(error, dspy.settings.lm)
+
+
+def _answer_all(setup: Setup, program: Any, examples: list[Any]) -> list[Any]:
+    import dspy
+
+    from medprompt_dspy.evaluation.evaluating import answerer, extend_pools
+    from medprompt_dspy.evaluation.sampling import choose
+    from medprompt_dspy.lm.batch import check_batchable
+    from medprompt_dspy.lm.run import paid_run
+
+    items = choose(examples, eyes_off=False).items
+    with paid_run(**setup.run_options(), progress=bool(setup.source)) as run:
+        if run.batch:
+            check_batchable(program, dspy.settings.lm)
+        if setup.source:
+            extend_pools(program, items, run, None)
+        answers = {
+            task[0].id: outcome
+            for task, outcome, _ in run.map(answerer(program), [(item, 0) for item in items], "Answering")
+        }
+    return [answers[item.id] for item in items]
+
+
+def _write_csv(path: Path, examples: list[Any], results: list[dict[str, Any]]) -> None:
+    from medprompt_dspy.choices.letters import Lettered
+    from medprompt_dspy.support.files import replacing
+
+    rows = []
+    for example, result in zip(examples, results, strict=True):
+        theirs = {f"data_{name}" if name in _RESULTS else name: value for name, value in example.items()}
+        votes = ", ".join(f"{letter}: {count}" for letter, count in result.get("votes", {}).items())
+        rows.append({**theirs, "options": str(Lettered(example.options)), **result, "votes": votes})
+    names = [*dict.fromkeys(name for example in examples for name in example.keys())]  # noqa: SIM118  (hides dspy_ fields)
+    names = [f"data_{name}" if name in _RESULTS else name for name in names]
+    names += [name for name in _RESULTS if name == "error" or any(name in result for result in results)]
+    # The byte-order mark makes Excel read UTF-8.
+    with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8-sig") as file:
+        table = [names, *([row.get(name) for name in names] for row in rows)]
+        csv.writer(file, quoting=csv.QUOTE_ALL).writerows([_inert(cell) for cell in line] for line in table)
+
+
+def _inert(cell: Any) -> str:
+    """Text that no spreadsheet runs as a formula, even one that splits on semicolons or tabs."""
+    text = printable("" if cell is None else str(cell))
+    return "'" * bool(_FORMULA.match(text)) + _AFTER_SEPARATOR.sub("'", text)

@@ -1,0 +1,42 @@
+"""`medprompt compile`."""
+
+from pathlib import Path
+
+import click
+
+from medprompt_dspy.cli import options
+from medprompt_dspy.cli.setup import Setup, command, require_writable, say
+
+
+@click.command("compile")
+@click.argument("train")
+@click.option(
+    "--out", "-o", required=True, type=click.Path(dir_okay=False, path_type=Path), help="The .json file to write."
+)
+@click.option("--for-inputs", metavar="FILE", help="Write only the demos that these questions need.")
+@click.option("--limit", type=click.IntRange(1), help="Compile a seeded sample of this many questions.")
+@options.together(options.model(), options.settings, options.compiling, options.spending, options.reading)
+@command
+def compile_pool(setup: Setup) -> None:
+    """Write a pool of verified demos from TRAIN, a file or a benchmark's name."""
+    from medprompt_dspy.evaluation.sampling import choose
+
+    if setup.reasoning is not False:
+        setup.require_model()
+    program, trainset = setup.program(), setup.questions(setup.train, split="train")
+    if "answer" not in trainset[0]:
+        raise ValueError(f"{setup.train} has no keys. Name their column with --column answer=NAME.")
+    trainset = [item.example for item in choose(trainset, limit=setup.limit).items]
+    wanted = setup.for_inputs and setup.questions(setup.for_inputs, keys=False)
+    if setup.dry_run:
+        forecast = setup.forecast(program, wanted, trainset, eyes_off=False)
+        say(forecast)
+        return
+    require_writable(setup.out, ".json")
+    teleprompter = setup.teleprompter()
+    compiled = teleprompter.compile(program, trainset=trainset, teacher=setup.teacher_lm(), for_inputs=wanted)
+    compiled.save(setup.out)
+    for question in dict.fromkeys(compiled.pool.report.conflicting):
+        say(f"Left out, because its copies have different keys: {question}")
+    say(f"Compiling cost: {compiled.pool.report.usage}\nSpent just now: {teleprompter.spent}")
+    say(f"Saved {len(compiled.pool):,} demos to {setup.out}")

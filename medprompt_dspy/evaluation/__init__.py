@@ -1,0 +1,1 @@
+"""Scoring programs: runs, statistics, ablation and the report."""

@@ -1,0 +1,220 @@
+"""`evaluate`: score any DSPy program, resumably."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import dspy
+
+from medprompt_dspy.bootstrap.extension import Query, extend
+from medprompt_dspy.choices.identity import copy_key
+from medprompt_dspy.choices.letters import label_position, options_in
+from medprompt_dspy.choices.signature import answer_fields
+from medprompt_dspy.evaluation.folder import RunFolder, opened
+from medprompt_dspy.evaluation.records import Record, record_of
+from medprompt_dspy.evaluation.result import Evaluation
+from medprompt_dspy.evaluation.sampling import Item, Sample, as_examples, choose, require_column
+from medprompt_dspy.lm.batch import check_batchable
+from medprompt_dspy.lm.description import describe_code, describe_models, describe_prompts, models_of
+from medprompt_dspy.lm.gateway import gated
+from medprompt_dspy.lm.predictor import adopt
+from medprompt_dspy.lm.route import explain
+from medprompt_dspy.lm.run import Run, paid_run
+from medprompt_dspy.lm.scope import within
+from medprompt_dspy.lm.usage import total
+from medprompt_dspy.metric import Metric, correct, label_of, score_of
+from medprompt_dspy.retrieval.embedding import EmbedderError
+from medprompt_dspy.retrieval.knn_demos import KNNDemos
+from medprompt_dspy.retrieval.lookup import PoolError
+from medprompt_dspy.support.digests import version_of
+from medprompt_dspy.support.limits import MAX_VOTES, require_count
+from medprompt_dspy.support.module import find, innermost
+from medprompt_dspy.voting.ballot import NoAnswerError
+from medprompt_dspy.voting.calibration import CalibrationError
+from medprompt_dspy.voting.shuffle_vote import ShuffleVote
+
+Task = tuple[Item, int]
+
+
+def evaluate(
+    program: dspy.Module,
+    questions: Any,
+    *,
+    metric: Metric | None = None,
+    out: str | Path | None = None,
+    limit: int | None = None,
+    sample_seed: int = 0,
+    repeats: int = 1,
+    by: str | Sequence[str] = (),
+    group: str | None = None,
+    leave_one_out: bool = False,
+    eyes_off: bool | None = None,
+    final: bool = False,
+    num_threads: int = 8,
+    max_cost: float | None = None,
+    batch: bool = False,
+    progress: bool = True,
+) -> Evaluation:
+    """Score `program`. A pool compiled with `for_inputs` is first extended, in place, to cover the questions.
+
+    Args:
+        program: Any DSPy program.
+        questions: Examples, or anything that `load_questions` reads.
+        metric: `metric(example, prediction)`, from 0 to 1. By default `correct`.
+        out: A folder for the records, the summary and the report. Running again resumes it.
+        limit: Score a sample of this size, drawn with `sample_seed`.
+        repeats: Run under this many seeds, and report the spread.
+        by: Columns by which to break accuracy down.
+        group: A column that joins related questions. They are hidden from each other's demos, and intervals
+            resample whole groups.
+        leave_one_out: Say that the pool was compiled from these very questions.
+        eyes_off: Hold out a fixed 20%. By default, only for a named benchmark.
+        final: Score the held-out questions too.
+        num_threads: The most calls in flight, over all questions and ballots.
+        max_cost: Raise `BudgetExceededError` before spending more dollars than this.
+        batch: Send the calls through OpenAI's Batch API, at half price.
+        progress: Show a progress bar.
+
+    Example:
+        >>> result = mp.evaluate(program, "medqa", out="runs/medqa")
+        >>> result.accuracy, result.interval
+    """
+    require_count("repeats", repeats, 1, MAX_VOTES)
+    examples, by = as_examples(questions), [by] if isinstance(by, str) else list(by)
+    for column in by:
+        require_column(examples, column)
+    sample = choose(examples, limit=limit, sample_seed=sample_seed, group=group, eyes_off=eyes_off, final=final)
+    with paid_run(num_threads, max_cost, batch, progress) as run:
+        return score(program, sample, run, metric or correct, out, repeats=repeats, by=by, leave_one_out=leave_one_out)
+
+
+def describe(program: dspy.Module) -> dict[str, Any]:
+    """What decides a program's answers."""
+    return {
+        "program": type(program).__name__,
+        "models": describe_models(program),
+        "prompts": describe_prompts(program),
+        "code": describe_code(program),
+        "demos": [
+            {
+                "k": knn.k,
+                "fields": knn.retrieval.fields,
+                "embedder": knn.embedding.name,
+                "pool_questions": len(knn.pool.entries),
+                "pool_hash": knn.pool.fingerprint,
+                "compiled_with": knn.pool.recipe,
+            }
+            for knn in find(program, KNNDemos).values()
+        ],
+        "voting": [vote.voting.dump() for vote in find(program, ShuffleVote).values()],
+    }
+
+
+def score(
+    program: dspy.Module,
+    sample: Sample,
+    run: Run,
+    metric: Metric,
+    out: str | Path | None,
+    *,
+    repeats: int = 1,
+    by: Sequence[str] = (),
+    leave_one_out: bool = False,
+    label: str = "Scoring",
+) -> Evaluation:
+    check_before_paying(program, sample, metric, leave_one_out)
+    if run.batch and program.predictors():
+        check_batchable(program, dspy.settings.lm)
+    settings = {**describe(program), **sample.settings}
+    settings |= {"metric": version_of(metric), "repeats": repeats, "leave_one_out": leave_one_out}
+    spent_before = run.spent
+    with opened(out, settings) as folder:
+        done = {(record.id, record.repeat): record for record in folder.resume()} if folder else {}
+        tasks = [(item, repeat) for repeat in range(repeats) for item in sample.items if (item.id, repeat) not in done]
+        cause = extend_pools(program, [*{item.id: item for item, _ in tasks}.values()], run, folder)
+        for (item, repeat), outcome, log in run.map(answerer(program, repeats), tasks, label):
+            failed = isinstance(outcome, Exception)
+            record = record_of(item, repeat, None if failed else outcome, log, leave_one_out=leave_one_out)
+            if failed:
+                _note_failure(record, cause if cause and isinstance(outcome, PoolError) else outcome, program)
+            else:
+                record.score = score_of(metric(item.example, outcome))
+            done[item.id, repeat] = record
+            if folder:
+                folder.append(record)
+        # Once the held-out part has been seen, it stays in the folder's results.
+        items = sample.items + [item for item in sample.held_out if (item.id, 0) in done]
+        result = Evaluation(
+            records=[done[key] for repeat in range(repeats) for item in items if (key := (item.id, repeat)) in done],
+            settings=settings,
+            compile_cost=total(knn.pool.report.usage for knn in find(program, KNNDemos).values() if knn.k),
+            spent=run.spent - spent_before,
+            held_out=len(sample.items) + len(sample.held_out) - len(items),
+            metadata={item.id: dict(item.example.items()) for item in items},
+            by=tuple(by),
+        )
+        if folder:
+            result.write(folder)
+    return result
+
+
+def answerer(program: dspy.Module, repeats: int = 1) -> Callable[[Task], Any]:
+    """A function that answers a task. Each repeat moves every vote's seed on by one."""
+    copies = [adopt(program) for _ in range(repeats)]
+    for repeat, each in enumerate(copies):
+        for vote in find(each, ShuffleVote).values():
+            vote.seed += repeat
+    return partial(_answer, copies, gated(dspy.settings.lm))
+
+
+def _answer(copies: list[dspy.Module], lm: Any, task: Task) -> Any:
+    item, repeat = task
+    rollout = ("repeat", repeat) if repeat and not isinstance(copies[0], ShuffleVote) else ()
+    with within(hidden=item.hidden, rollout=rollout, settings={"lm": lm}):
+        return copies[repeat](**item.inputs)
+
+
+def extend_pools(program: dspy.Module, items: list[Item], run: Run, folder: RunFolder | None) -> Exception | None:
+    """Compile the demos that `items` need. Returns the error of one that couldn't be, if any."""
+    if folder:
+        folder.restore_demos(program)
+    try:
+        failures = extend(program, [Query(item.inputs, item.hidden) for item in items], run)
+    finally:
+        if folder:
+            folder.keep_demos(program)
+    return next(iter(failures.values()), None)
+
+
+def _note_failure(record: Record, error: Exception, program: dspy.Module) -> None:
+    if isinstance(error, CalibrationError | EmbedderError):
+        raise error
+    record.unanswered = isinstance(error, NoAnswerError | dspy.AdapterParseError)
+    if not record.unanswered:
+        record.error = f"{type(error).__name__}: {explain(error, *models_of(program))}"
+
+
+def check_before_paying(program: dspy.Module, sample: Sample, metric: Metric, leave_one_out: bool) -> None:
+    if not isinstance(program, dspy.Module):
+        raise TypeError(f"The program must be a dspy.Module, not {type(program).__name__}.")
+    if program.predictors() and None in models_of(program):
+        raise ValueError("No model is set: call dspy.configure(lm=dspy.LM(...)) first.")
+    predictor = innermost(program)
+    for number, item in enumerate(sample.items if metric is correct else (), 1):
+        try:
+            if options := options_in(item.inputs):
+                label_position(label_of(item.example, "answer"), options)
+            elif isinstance(predictor, dspy.Predict) and len(fields := answer_fields(predictor.signature)) == 1:
+                label_of(item.example, fields[0])
+        except ValueError as error:
+            raise ValueError(f"Question {number}: {error}") from error
+    for knn in find(program, KNNDemos).values():
+        knn.require_pool()
+        if knn.k and sample.settings["benchmark"] and not leave_one_out:
+            pooled = {entry.id for entry in knn.pool.entries}
+            if sum(copy_key(item.inputs) in pooled for item in sample.items) > len(sample.items) / 2:
+                raise ValueError(
+                    "The pool was compiled from this benchmark's test questions. Compile on "
+                    'load_questions(name, split="train"), or pass leave_one_out=True.'
+                )

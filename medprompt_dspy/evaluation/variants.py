@@ -1,0 +1,99 @@
+"""The programs that an ablation compares, made from one Medprompt and its pool."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import dspy
+import numpy as np
+
+from medprompt_dspy.bootstrap.candidates import answer_text, example_of
+from medprompt_dspy.bootstrap.teleprompter import BootstrapVerifiedCoT
+from medprompt_dspy.choices.identity import stem_key
+from medprompt_dspy.choices.letters import LETTERS, options_in, text_positions
+from medprompt_dspy.choices.signature import answer_fields
+from medprompt_dspy.lm.predictor import copy_of
+from medprompt_dspy.lm.scope import current
+from medprompt_dspy.medprompt import Medprompt
+from medprompt_dspy.retrieval.embedding import Embedding
+from medprompt_dspy.retrieval.pool import Pool
+from medprompt_dspy.retrieval.ranking import ranked
+from medprompt_dspy.support.digests import digest
+
+
+class Variant(NamedTuple):
+    k: int
+    reasoning: bool
+    nearest: bool
+    votes: int
+
+    @property
+    def name(self) -> str:
+        demos = f"{self.k}-{'nearest' if self.nearest else 'random'}" if self.k else "zero-shot"
+        return "-".join([demos] + ["reasoning"] * self.reasoning + [f"{self.votes}-votes"] * (self.votes > 1))
+
+
+def random_directions(texts: list[str]) -> np.ndarray:
+    """An embedder that knows nothing: its nearest neighbours are a seeded draw from the whole training set."""
+    return np.stack([np.random.default_rng(int(digest(text), 16)).standard_normal(64) for text in texts])
+
+
+class Variants:
+    def __init__(self, program: Medprompt) -> None:
+        self.program = program
+        self._random = Embedding(random_directions)
+
+    @cached_property
+    def _labelled(self) -> Pool:
+        """Every training question as its own demo, on the same vectors."""
+        student = copy_of(self.program)
+        student.predictor.reasoning = False
+        student.module.embedding = self._random
+        examples = map(example_of, self.program.pool.entries)
+        return (
+            BootstrapVerifiedCoT(seed=self.program.pool.recipe.get("seed", 0), progress=False)
+            .compile(student, trainset=examples)
+            .pool
+        )
+
+    def build(self, variant: Variant) -> Medprompt:
+        program, pool = copy_of(self.program), self.program.pool
+        program.k, program.votes, program.calibration = variant.k, variant.votes, None
+        program.predictor.reasoning = variant.reasoning
+        if not variant.reasoning:
+            pool = replace(self._labelled, vectors=pool.vectors, embedder=pool.embedder)
+        if not variant.nearest:
+            pool = replace(pool, vectors=self._labelled.vectors, embedder=self._labelled.embedder)
+            program.module.embedding = self._random
+        program.pool = pool if variant.k else Pool()
+        return program
+
+    def absorb(self, programs: Iterable[Medprompt]) -> None:
+        """Keep the demos that the variants paid for."""
+        for each in programs:
+            if each.pool.on_demand:
+                self.program.pool = self.program.pool.updated(each.pool.tried())
+
+
+class NearestLabel(dspy.Module):
+    """The control that calls no model: the label of the nearest training example, kept as a demo or not."""
+
+    def __init__(self, program: Medprompt) -> None:
+        super().__init__()
+        knn, names = program.module, answer_fields(program.predictor.signature)
+        self.pool, self.pool_hash, self.equal = knn.pool, knn.pool.fingerprint, program.voting.equal
+        self.embed = lambda inputs: knn.embedding([knn.search_text(inputs)])[0]
+        self.field = program.voting.field or ("answer" if "answer" in names else names[-1])
+
+    def forward(self, **inputs: Any) -> dspy.Prediction:
+        hidden = {stem_key(inputs), *current().hidden}
+        entries = (self.pool.entries[row] for row, _ in ranked(self.pool.vectors, self.embed(inputs)))
+        nearest = next(each for each in entries if each.status != "removed" and stem_key(each.inputs) not in hidden)
+        if options := options_in(inputs):
+            # The option that reads like the neighbour's answer, or failing that its letter.
+            same = text_positions(answer_text(nearest), options)
+            return dspy.Prediction(answer=LETTERS[same[0]] if same else nearest.labels["answer"])
+        guess = dspy.Prediction({self.field: nearest.labels[self.field]})
+        guess._equal = self.equal  # `correct` then judges it as leniently as the program.
+        return guess

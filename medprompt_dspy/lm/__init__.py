@@ -1,0 +1,1 @@
+"""Everything between a predictor and a model."""

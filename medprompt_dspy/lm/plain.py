@@ -1,0 +1,142 @@
+"""The paper's prompt: one user and one assistant turn a demo, free reasoning, then the answer."""
+
+import re
+from collections.abc import Mapping
+from enum import EnumMeta
+from functools import partial
+from typing import Any, Literal, get_args, get_origin
+
+import dspy
+from dspy import lm15
+from dspy.adapters import Prompt
+
+from medprompt_dspy.choices.identity import as_text, search_text
+from medprompt_dspy.choices.letters import LETTERS, Lettered
+from medprompt_dspy.choices.reading import CUE, rationale, read_answer, without_thinking
+from medprompt_dspy.choices.signature import answer_fields, is_multiple_choice
+from medprompt_dspy.choices.values import same_value
+from medprompt_dspy.lm.dspy_internals import build_request, candidate_calls, parse_value, response_text
+from medprompt_dspy.support.steps import Step, Steps, adrive, drive
+
+_PLAIN_TYPES = (str, int, float, bool, list[str], str | None)
+
+
+def fits_plain_prompt(signature: type[dspy.Signature]) -> bool:
+    inputs_are_text = all(field.annotation in _PLAIN_TYPES for field in signature.input_fields.values())
+    return inputs_are_text and len(answer_fields(signature)) == 1
+
+
+def read_choice(
+    signature: type[dspy.Signature], inputs: Mapping[str, Any], reply: str, *, truncated: bool
+) -> dict[str, str] | None:
+    """A multiple-choice predictor's outputs, from a reply in any format."""
+    question = search_text({**inputs, "options": []})
+    position = read_answer(reply, inputs["options"], truncated=truncated, question=question)
+    return None if position is None else _outputs(signature, rationale(reply), LETTERS[position])
+
+
+def _outputs(signature: type[dspy.Signature], reasoning: str, answer: Any) -> dict[str, Any]:
+    return {name: reasoning if name == "reasoning" else answer for name in signature.output_fields}
+
+
+class PlainAdapter(dspy.Adapter):
+    """Prompts with no template for the model to echo, for signatures with one output besides `reasoning`.
+
+    `Medprompt` uses it for multiple choice unless another adapter is configured. Configure it to get the same saving
+    on labels and numbers, or to use a very small model.
+
+    Example:
+        >>> dspy.configure(adapter=mp.PlainAdapter())
+    """
+
+    def __call__(self, lm: Any, lm_kwargs: Any, signature: Any, demos: Any, inputs: Any) -> list[dict[str, Any]]:
+        return drive(self._ask(lm, lm_kwargs, signature, demos, inputs))
+
+    async def acall(self, lm: Any, lm_kwargs: Any, signature: Any, demos: Any, inputs: Any) -> list[dict[str, Any]]:
+        return await adrive(self._ask(lm, lm_kwargs, signature, demos, inputs))
+
+    def _ask(self, lm: Any, lm_kwargs: Any, signature: Any, demos: Any, inputs: Any) -> Steps[list[dict[str, Any]]]:
+        request = build_request(lm, self.format(signature, demos, inputs), lm_kwargs)
+        completions = []
+        for candidate, options in candidate_calls(lm, lm_kwargs, request):
+            response = yield Step(partial(lm, candidate, **options), partial(lm.acall, candidate, **options))
+            reply, truncated = response_text(response) or "", response.finish_reason == "length"
+            outputs: dict[str, Any] | None
+            if is_multiple_choice(signature):
+                outputs = read_choice(signature, inputs, reply, truncated=truncated)
+            else:
+                # The last line of a reply that was cut off may be half a value.
+                outputs = self.parse(signature, reply.rpartition("\n")[0] if truncated else reply)
+            if outputs is None:
+                raise _unreadable(signature, reply)
+            completions.append(outputs)
+        return completions
+
+    def format(self, signature: type[dspy.Signature], demos: list[Any], inputs: dict[str, Any]) -> Prompt:
+        if not fits_plain_prompt(signature):
+            raise ValueError("PlainAdapter needs inputs that are text or numbers, and one output besides `reasoning`.")
+        names, (answer,) = list(signature.input_fields), answer_fields(signature)
+        reasons, lettered = "reasoning" in signature.output_fields, is_multiple_choice(signature)
+        messages = []
+        for demo in demos:
+            if answer in demo:
+                value = f"[{demo[answer]}]" if lettered else as_text(demo[answer])
+                reply = f"{demo.get('reasoning') or ''}\n{CUE} {value}.".lstrip() if reasons else value
+                messages += [lm15.Message.user(_turn(names, demo)), lm15.Message.assistant(reply or "-")]
+        messages.append(lm15.Message.user(_turn(names, inputs)))
+        return Prompt(system=_instructions(signature, answer, reasons, lettered), messages=tuple(messages))
+
+    def parse(self, signature: type[dspy.Signature], completion: str) -> dict[str, Any]:
+        reply = without_thinking(completion).strip()
+        reasoning, value = "", reply
+        if statement := re.fullmatch(r"(?is)(.*)\bthe answer is:?\s*(.*)", reply):
+            reasoning, value = re.sub(r"(?i)therefore, \Z", "", statement[1]).rstrip(), statement[2]
+        elif "reasoning" in signature.output_fields:
+            raise _unreadable(signature, completion)
+        value = value.partition("\n")[0].strip().rstrip(".").strip("*` ")
+        if not value:
+            raise _unreadable(signature, completion)
+        annotation = signature.output_fields[answer_fields(signature)[0]].annotation
+        if annotation in (int, float):
+            value = re.sub(r"\$|,(?=\d{3}\b)", "", value)
+        try:
+            known = (allowed for allowed in _allowed(annotation) if same_value(allowed, value))
+            return _outputs(signature, reasoning, parse_value(next(known, value), annotation))
+        except ValueError as error:
+            raise _unreadable(signature, completion) from error
+
+
+def _unreadable(signature: type[dspy.Signature], reply: str) -> Exception:
+    return dspy.AdapterParseError("PlainAdapter", signature, reply, "The reply states no single answer.")
+
+
+def _allowed(annotation: Any) -> list[Any]:
+    if isinstance(annotation, EnumMeta):
+        return [member.value for member in annotation]  # type: ignore[var-annotated]
+    return list(get_args(annotation)) if get_origin(annotation) is Literal else []
+
+
+def _instructions(signature: type[dspy.Signature], answer: str, reasons: bool, lettered: bool) -> str:
+    if lettered:
+        what, form = "the option's letter", "[X]"
+    else:
+        field = signature.output_fields[answer]
+        described, allowed = field.json_schema_extra["desc"], _allowed(field.annotation)
+        what, form = f"the {answer.replace('_', ' ')}", "X"
+        what += "" if described.startswith("${") else f" ({described})"
+        what += f", one of: {', '.join(map(str, allowed))}" if allowed else ""
+        what += {bool: ", true or false", int: ", a whole number", float: ", a number"}.get(field.annotation, "")
+    if reasons:
+        return f'{signature.instructions}\nReason step by step, then end with "{CUE} {form}." where X is {what}.'
+    return f"{signature.instructions}\nReply only with {'[X], where X is ' if lettered else ''}{what}."
+
+
+def _turn(names: list[str], values: Mapping[str, Any]) -> str:
+    lines = []
+    for name in names:
+        value = values.get(name)
+        if name == "options" and value:
+            lines.append(str(value if isinstance(value, str) else Lettered(value)))
+        elif text := as_text(value):
+            lines.append(text if len(names) == 1 else f"{name.replace('_', ' ').capitalize()}: {text}")
+    return "\n".join(lines) or "-"

@@ -1,0 +1,1 @@
+"""Files and benchmarks as DSPy examples."""

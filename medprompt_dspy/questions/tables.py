@@ -1,0 +1,178 @@
+"""Files as numbered rows of cells, with every cell as it was typed."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import chardet
+
+from medprompt_dspy.questions.columns import Columns, find_columns, is_blank
+from medprompt_dspy.questions.errors import QuestionFileError
+from medprompt_dspy.questions.excel import read_workbook
+from medprompt_dspy.support.limits import MAX_FILE_BYTES, MAX_NESTING
+
+_TITLE_ROWS = 50
+_SEPARATORS = ",;\t|"
+_KEY_CELL = re.compile(r"\s*[A-Za-z]\s*")
+
+Grid = list[tuple[int, list[Any]]]
+
+
+class Row(NamedTuple):
+    number: int
+    cells: dict[str, Any]
+    problem: str | None = None
+
+
+class _Typed(float):
+    """A JSON number that still reads as written: 1.50, not 1.5."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def read_rows(path: Path, named: Columns | None, sheet: str | None) -> list[Row]:
+    if (size := path.stat().st_size) > MAX_FILE_BYTES:
+        raise QuestionFileError(f"it has {size:,} bytes, over the limit of {MAX_FILE_BYTES:,}.")
+    suffix = path.suffix.lower()
+    if suffix in (".xlsx", ".xlsm", ".xls"):
+        return _from_sheets(read_workbook(path), named, sheet)
+    if suffix == ".parquet":
+        return _from_parquet(path)
+    if suffix not in (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson"):
+        raise QuestionFileError("the name must end in .csv, .tsv, .txt, .xlsx, .xls, .json, .jsonl or .parquet.")
+    raw = path.read_bytes()
+    text = raw.decode(chardet.detect(raw, max_bytes=len(raw) + 1, prefer_superset=True)["encoding"] or "utf-8")
+    return _from_json(text) if "json" in suffix else _from_delimited(text, named)
+
+
+def from_records(records: Any) -> list[Row]:
+    return [_record(number, record) for number, record in enumerate(records, 1)]
+
+
+def _record(number: int, record: Any) -> Row:
+    if not isinstance(record, dict):
+        return Row(number, {}, "it isn't an object with named fields")
+    level: list[Any] = [record]
+    for _ in range(MAX_NESTING):
+        children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
+        if not (level := [child for child in children if isinstance(child, dict | list)]):
+            return Row(number, {str(name): value for name, value in record.items()})
+    return Row(number, {}, f"it is nested more than {MAX_NESTING} levels deep")
+
+
+def _from_parquet(path: Path) -> list[Row]:
+    import pyarrow.parquet
+
+    file = pyarrow.parquet.ParquetFile(path)
+    if sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups)) > MAX_FILE_BYTES:
+        raise QuestionFileError(f"it unpacks to more than the limit of {MAX_FILE_BYTES:,} bytes.")
+    return from_records(file.read().to_pylist(maps_as_pydicts="strict"))
+
+
+def _from_json(text: str) -> list[Row]:
+    decoder = json.JSONDecoder(parse_float=_Typed)
+    lines = [(number, line) for number, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()]
+    try:
+        whole = decoder.decode(text)
+    except RecursionError:
+        raise QuestionFileError(f"it is nested more than {MAX_NESTING} levels deep.") from None
+    except json.JSONDecodeError as error:
+        if not any(line.startswith("{") and line.rstrip().endswith("}") for _, line in lines[:_TITLE_ROWS]):
+            raise QuestionFileError(f"line {error.lineno} isn't valid JSON: {error.msg}.") from error
+        return [_json_line(decoder, number, line) for number, line in lines]
+    if not isinstance(whole, dict):
+        return from_records(whole if isinstance(whole, list) else [whole])
+    if whole and all(isinstance(value, dict) for value in whole.values()):
+        return from_records({"id": key, **value} for key, value in whole.items())
+    lists = [value for value in whole.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    return from_records(lists[0] if len(lists) == 1 and not find_columns(list(whole), None) else [whole])
+
+
+def _json_line(decoder: json.JSONDecoder, number: int, line: str) -> Row:
+    try:
+        return _record(number, decoder.decode(line))
+    except json.JSONDecodeError as error:
+        return Row(number, {}, f"it isn't valid JSON ({error.msg})")
+    except RecursionError:
+        return Row(number, {}, f"it is nested more than {MAX_NESTING} levels deep")
+
+
+def _from_delimited(text: str, named: Columns | None) -> list[Row]:
+    """The separator is the one under which the first rows make a table of questions."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))
+    for separator in _SEPARATORS:
+        opening = list(islice(_split(text, separator, strict=False), _TITLE_ROWS))
+        if _layout(opening, named):
+            return _from_grid(list(_split(text, separator, strict=True)), named)
+    return _from_grid(list(islice(_split(text, ",", strict=False), 1)), named)
+
+
+def _split(text: str, separator: str, *, strict: bool) -> Iterator[tuple[int, list[Any]]]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=strict)
+    number = 0
+    try:
+        for number, cells in enumerate(reader, 1):
+            if not all(map(is_blank, cells)):
+                yield number, cells
+    except csv.Error as error:
+        raise QuestionFileError(f"row {number + 1} has a quote that isn't closed or doubled ({error}).") from error
+
+
+def _from_sheets(sheets: dict[str, Grid], named: Columns | None, sheet: str | None) -> list[Row]:
+    if sheet is not None and sheet not in sheets:
+        raise QuestionFileError(f"it has no sheet {sheet!r}, only {', '.join(map(repr, sheets))}.")
+    usable = [sheet] if sheet else [name for name, grid in sheets.items() if _layout(grid, named)]
+    if len(usable) > 1:
+        raise QuestionFileError(f"the sheets {', '.join(map(repr, usable))} all hold questions: name one with --sheet.")
+    return _from_grid(sheets[usable[0]] if usable else next(iter(sheets.values()), []), named)
+
+
+def _layout(grid: Grid, named: Columns | None) -> tuple[list[str], int] | None:
+    """The column names, and where the questions start."""
+    for place, (_, cells) in enumerate(grid[:_TITLE_ROWS]):
+        header = [str(cell or "").strip() for cell in cells]
+        if find_columns(header, named):
+            return header, place + 1
+    # MMLU's layout has no header: the question, the options, a letter. A first column of ids would shift them all.
+    rows = [_trimmed(cells) for _, cells in grid[:_TITLE_ROWS]]
+    fitting = [row for row in rows if len(row) >= 4 and _KEY_CELL.fullmatch(str(row[-1]))]
+    worded = sum(bool(re.search(r"\S\s+\S.*\s\S|[?？]", str(row[0]))) for row in fitting)
+    if named or len(fitting) < 0.8 * len(rows) or worded <= len(fitting) / 2:
+        return None
+    return [], rows.index(fitting[0]) if len(rows[0]) == 1 else 0
+
+
+def _trimmed(cells: list[Any]) -> list[Any]:
+    end = len(cells)
+    while end and is_blank(cells[end - 1]):
+        end -= 1
+    return cells[:end]
+
+
+def _from_grid(grid: Grid, named: Columns | None) -> list[Row]:
+    if not grid:
+        return []
+    header, start = _layout(grid, named) or ([str(cell or "").strip() for cell in grid[0][1]], 0)
+    filled = [name for name in header if name]
+    if start and (twice := next((name for name in filled if filled.count(name) > 1), None)):
+        raise QuestionFileError(f"two columns are named {twice!r}.")
+    rows = []
+    for number, raw in grid[start:]:
+        cells = _trimmed(raw)
+        if not header:
+            rows.append(Row(number, {"question": cells[0], "options": _trimmed(cells[1:-1]), "answer": cells[-1]}))
+        elif len(cells) > len(_trimmed(header)):
+            rows.append(Row(number, {}, "it has more cells than the header; a separator in a text needs quotes"))
+        else:
+            cells += [None] * (len(header) - len(cells))
+            rows.append(Row(number, {name: cell for name, cell in zip(header, cells, strict=True) if name}))
+    return rows

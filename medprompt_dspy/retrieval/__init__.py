@@ -1,0 +1,1 @@
+"""Choosing the nearest demos from a pool."""

@@ -1,0 +1,139 @@
+"""Texts to unit vectors, through whichever embedder the user gave."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
+
+import diskcache
+import dspy
+import numpy as np
+from tqdm import tqdm
+
+from medprompt_dspy.support.digests import digest, name_of
+from medprompt_dspy.support.files import cache_folder
+
+DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
+_PROBE = "Which drug reverses heparin? Sphinx of black quartz, judge my vow: 0123456789."
+_CHUNK = 200
+_loading = threading.Lock()
+
+EmbedderLike = dspy.Embedder | str | Callable[[list[str]], Any] | None
+
+
+class EmbedderError(ValueError):
+    """The embedder returned something unusable, or isn't the one that built the pool."""
+
+
+@cache
+def _default_model() -> Callable[[list[str]], np.ndarray]:
+    from medprompt_dspy.retrieval.minilm import MiniLM
+
+    return MiniLM(DEFAULT_MODEL)
+
+
+@cache
+def _disk(folder: Path) -> diskcache.Cache:
+    return diskcache.Cache(folder / "embeddings", size_limit=2**34)
+
+
+class Embedding:
+    """Checks and normalizes an embedder's vectors. Those of a named model are cached on disk by text."""
+
+    def __init__(self, embedder: EmbedderLike) -> None:
+        if isinstance(embedder, str):
+            embedder = None if embedder == DEFAULT_MODEL else dspy.Embedder(embedder, max_retries=6)
+        if embedder is not None and not callable(embedder):
+            raise TypeError(f"embedder must be a dspy.Embedder, a model's name or a callable, not {embedder!r}.")
+        self.embedder: Any = embedder
+        model = embedder.model if isinstance(embedder, dspy.Embedder) else embedder or DEFAULT_MODEL
+        options = getattr(embedder, "default_kwargs", {})
+        self._is_named = isinstance(model, str)
+        self.name = model.removeprefix("openai/") if isinstance(model, str) else f"the callable {name_of(model)}"
+        self.name += f" ({options['dimensions']} dimensions)" if options.get("dimensions") else ""
+        self._identity: dict[str, Any] | None = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def identity(self) -> dict[str, Any]:
+        """A named model is known by its name, and a callable by its vector for a fixed text."""
+        if self._identity is None:
+            probe = None if self._is_named else self._compute([_PROBE], allow_zeros=True)[0].tolist()
+            self._identity = {"name": self.name, "probe": probe}
+        return self._identity
+
+    def is_same_as(self, other: dict[str, Any]) -> bool:
+        mine, theirs = self.identity()["probe"], other["probe"]
+        if mine is None or theirs is None:
+            return mine is theirs and self.name == other["name"]
+        return len(mine) == len(theirs) and bool(np.linalg.norm(np.subtract(mine, theirs)) < 0.02)
+
+    def require_same_as(self, other: dict[str, Any]) -> None:
+        if not self.is_same_as(other):
+            differ = " (whose vectors differ)" if self.name == other["name"] else ""
+            raise EmbedderError(
+                f"The pool was built with {other['name']}, but this program embeds with {self.name}{differ}. "
+                "Pass the pool's embedder, or compile again."
+            )
+
+    def __call__(self, texts: Sequence[str], *, progress: bool = False) -> np.ndarray:
+        starts = range(0, len(texts), _CHUNK)
+        if progress:
+            starts = tqdm(starts, desc="Embedding", unit="q", unit_scale=_CHUNK, delay=1)
+        chunks = [self._cached(list(texts[start : start + _CHUNK])) for start in starts]
+        if len({chunk.shape[1] for chunk in chunks}) > 1:
+            raise EmbedderError(f"{self.name} returned vectors of different lengths.")
+        return np.concatenate(chunks) if chunks else np.zeros((0, 0), np.float32)
+
+    def _cached(self, texts: list[str]) -> np.ndarray:
+        folder = cache_folder()
+        if folder is None or not self._is_named:
+            return self._compute(texts)
+        disk, server = _disk(folder), self._server()
+        keys = [digest(self.name, server, text) for text in texts]
+        stored = [disk.get(key, retry=True) for key in keys]
+        if missing := [place for place, vector in enumerate(stored) if vector is None]:
+            computed = self._compute([texts[place] for place in missing])
+            with disk.transact(retry=True):
+                for place, vector in zip(missing, computed, strict=True):
+                    stored[place] = disk[keys[place]] = vector.tobytes()
+        return np.stack([np.frombuffer(vector, np.float32) for vector in stored])
+
+    def _server(self) -> list[Any]:
+        if self.embedder is None:
+            return []
+        given = [self.embedder.default_kwargs.get(name) for name in ("api_base", "base_url", "azure_endpoint")]
+        variables = ("OPENAI_BASE_URL", "OPENAI_API_BASE", "AZURE_OPENAI_ENDPOINT", "AZURE_API_BASE")
+        return given if any(given) else [os.environ.get(name) for name in variables]
+
+    def _compute(self, texts: list[str], *, allow_zeros: bool = False) -> np.ndarray:
+        if self.embedder is None:
+            with _loading:
+                model = _default_model()
+            raw = model(texts)
+        else:
+            # DSPy's own cache knows a callable only by its source text, so two models could share vectors.
+            raw = (
+                self.embedder(texts, caching=False)
+                if isinstance(self.embedder, dspy.Embedder)
+                else self.embedder(texts)
+            )
+        try:
+            vectors = np.asarray(raw, dtype=np.float32)
+        except (TypeError, ValueError) as error:
+            raise EmbedderError(
+                f"{self.name} must return one vector of numbers a text, all one shape: {error}"
+            ) from error
+        if vectors.ndim != 2 or len(vectors) != len(texts) or not vectors.size:
+            raise EmbedderError(
+                f"{self.name} returned the shape {vectors.shape} for {len(texts)} texts: expected one row each."
+            )
+        lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+        if not np.isfinite(lengths).all():
+            raise EmbedderError(f"{self.name} returned NaN or infinite values.")
+        if not allow_zeros and not lengths.all():
+            raise EmbedderError(f"{self.name} returned all zeros for {texts[int(lengths.argmin())][:60]!r}.")
+        return vectors / np.where(lengths, lengths, 1)

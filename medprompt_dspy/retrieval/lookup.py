@@ -1,0 +1,95 @@
+"""One input's nearest demos."""
+
+import threading
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import dspy
+import numpy as np
+
+from medprompt_dspy.choices.identity import stem_key
+from medprompt_dspy.lm.scope import note
+from medprompt_dspy.retrieval.embedding import EmbedderError
+from medprompt_dspy.retrieval.pool import Entry, Pool
+from medprompt_dspy.retrieval.ranking import ranked
+
+
+class PoolError(RuntimeError):
+    """The pool can't give this input its nearest demos."""
+
+
+class Neighbour(NamedTuple):
+    entry: Entry
+    similarity: float
+
+
+class Walk(NamedTuple):
+    """What lies nearest an input, down to its k-th demo if every untried entry turns out well."""
+
+    demos: dict[str, list[Neighbour]]  # By predictor, nearest first.
+    untried: list[Entry]
+    passed: list[Entry]  # Every entry met, hidden ones included.
+
+
+def walk(pool: Pool, query: np.ndarray, k: int, hidden: Iterable[str]) -> Walk:
+    if len(query) != pool.vectors.shape[1]:
+        raise EmbedderError(f"The embedder returned {len(query)} dimensions, and the pool has {pool.vectors.shape[1]}.")
+    found, hidden = Walk({slot: [] for slot in pool.slots}, [], []), set(hidden)
+    for row, similarity in ranked(pool.vectors, query):
+        entry = pool.entries[row]
+        found.passed.append(entry)
+        if entry.status not in ("kept", "untried") or stem_key(entry.inputs) in hidden:
+            continue
+        if entry.status == "untried":
+            found.untried.append(entry)
+        for slot in entry.demos:
+            if len(found.demos[slot]) < k:
+                found.demos[slot].append(Neighbour(entry, similarity))
+        if min(map(len, found.demos.values()), default=0) + len(found.untried) >= k:
+            break
+    return found
+
+
+class Sent(NamedTuple):
+    """The demos that one predictor call carried, nearest last."""
+
+    lookup: "Lookup"
+    slot: str
+    neighbours: list[Neighbour]
+
+    def examples(self) -> list[dspy.Example]:
+        return [
+            dspy.Example({"id": entry.id, "similarity": similarity, "predictor": self.slot, **entry.demos[self.slot]})
+            for entry, similarity in self.neighbours
+        ]
+
+
+class Lookup:
+    """Supplies the predictors of every ballot of one question, and shrinks for all of them if a prompt overflows."""
+
+    def __init__(self, owner: dspy.Module, inputs: dict[str, Any], k: int, found: Walk) -> None:
+        self.owner, self.inputs, self.k, self.found = owner, inputs, k, found
+        self._room = {slot: len(neighbours) for slot, neighbours in found.demos.items()}
+        self._lock = threading.Lock()
+
+    def _nearest_last(self, slot: str, count: int) -> list[Neighbour]:
+        return self.found.demos.get(slot, [])[:count][::-1]
+
+    def demos_for(self, slot: str) -> list[dict[str, Any]]:
+        return [entry.demos[slot] for entry, _ in self._nearest_last(slot, self._room.get(slot, 0))]
+
+    def drop_farthest(self, slot: str, tried: int) -> bool:
+        if tried <= 1:
+            return False
+        with self._lock:
+            self._room[slot] = min(self._room[slot], tried - 1)
+        return True
+
+    def note_sent(self, slot: str, count: int) -> None:
+        note(Sent(self, slot, self._nearest_last(slot, count)))
+
+
+def demos_sent(events: Iterable[Sent]) -> list[dspy.Example]:
+    """The demos of each predictor's last call."""
+    last = {(id(sent.lookup.owner), sent.slot): sent for sent in events}
+    return [example for sent in last.values() for example in sent.examples()]

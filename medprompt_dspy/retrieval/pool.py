@@ -1,0 +1,191 @@
+"""The pool: every training question, its vector, and what came of trying it."""
+
+import base64
+import zlib
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import numpy as np
+from pydantic import TypeAdapter, ValidationError
+
+from medprompt_dspy.choices.identity import headline
+from medprompt_dspy.choices.letters import Lettered
+from medprompt_dspy.lm.usage import Usage, total
+from medprompt_dspy.support.digests import digest
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Status = Literal["kept", "wrong", "unreadable", "untried", "removed"]
+_ROWS_A_BLOCK = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    id: str
+    inputs: dict[str, Any]
+    labels: dict[str, Any]
+    status: Status = "untried"
+    demos: dict[str, dict[str, Any]] = field(default_factory=dict)  # By predictor, as the model saw and wrote them.
+    usage: Usage = Usage()  # noqa: RUF009  (frozen)
+    forced: bool = False
+
+
+ENTRIES = TypeAdapter(tuple[Entry, ...])
+
+
+@dataclass(frozen=True)
+class CompileReport:
+    """What became of the training questions."""
+
+    kept: int
+    wrong: int
+    unreadable: int
+    repeated: int
+    conflicting: tuple[str, ...]
+    untried: int
+    removed: int
+    forced: int
+    usage: Usage
+
+    def __str__(self) -> str:
+        text = f"{self.kept:,} kept, {self.wrong:,} wrong, {self.unreadable:,} unreadable, {self.repeated:,} repeated"
+        others = {
+            "left out because their copies' keys conflict": len(self.conflicting),
+            "not needed so far": self.untried,
+            "removed": self.removed,
+            "of those kept had their answer forced": self.forced,
+        }
+        return text + "".join(f", {count:,} {what}" for what, count in others.items() if count)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pool:
+    """Never changed in place, so copies of a program share one. Its length is the number of usable demos."""
+
+    entries: tuple[Entry, ...] = ()
+    vectors: np.ndarray = field(default_factory=lambda: np.zeros((0, 0), np.float32))
+    embedder: dict[str, Any] = field(default_factory=dict)
+    embedded_fields: list[str] | None = None
+    recipe: dict[str, Any] = field(default_factory=dict)  # How the demos were written; information, never a route.
+    on_demand: bool = False
+    repeated: int = 0
+    conflicting: tuple[str, ...] = ()
+    tutor: Callable[..., Any] | None = None  # Tries more entries. It holds models, so it is never saved.
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)} | {"tutor": None}
+
+    def __len__(self) -> int:
+        return self._counts["kept"]
+
+    def __repr__(self) -> str:
+        return f"Pool({self.report})"
+
+    @cached_property
+    def _counts(self) -> Counter[str]:
+        return Counter(entry.status for entry in self.entries)
+
+    @property
+    def has_untried(self) -> bool:
+        return bool(self._counts["untried"])
+
+    @cached_property
+    def slots(self) -> frozenset[str]:
+        """The predictors that have any demo."""
+        return frozenset(slot for entry in self.entries for slot in entry.demos)
+
+    @cached_property
+    def report(self) -> CompileReport:
+        return CompileReport(
+            **{status: self._counts[status] for status in ("kept", "wrong", "unreadable", "untried", "removed")},
+            repeated=self.repeated,
+            conflicting=self.conflicting,
+            forced=sum(entry.forced for entry in self.entries if entry.status == "kept"),
+            usage=total(entry.usage for entry in self.entries if entry.usage.calls),
+        )
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with what the pool would show. Extending an on-demand pool doesn't change that."""
+        contents = [
+            (entry.id, entry.labels, entry.status == "removed", None if self.on_demand else entry.demos)
+            for entry in self.entries
+        ]
+        recipe = self.recipe if self.on_demand else None
+        return digest(contents, recipe, self.embedder.get("name"), self.embedded_fields)
+
+    def updated(self, tried: Mapping[str, Entry]) -> Self:
+        """With these outcomes for entries that were untried."""
+        entries = (tried.get(entry.id, entry) if entry.status == "untried" else entry for entry in self.entries)
+        return replace(self, entries=tuple(entries)) if tried else self
+
+    def tried(self) -> dict[str, Entry]:
+        return {entry.id: entry for entry in self.entries if entry.status != "untried"}
+
+    def without(self, *ids: str) -> Self:
+        if unknown := set(ids).difference(entry.id for entry in self.entries):
+            raise ValueError(f"The pool has no demo with the id {min(unknown)!r}: see the ids in pool.to_pandas().")
+        gone = set(ids)
+        entries = (replace(each, status="removed", demos={}) if each.id in gone else each for each in self.entries)
+        return replace(self, entries=tuple(entries))
+
+    def to_pandas(self, *, everything: bool = False) -> "pd.DataFrame":
+        """One row a demo. With `everything`, the questions that gave none are listed too."""
+        import pandas as pd
+
+        rows: list[dict[str, Any]] = []
+        for entry in self.entries:
+            for slot, demo in entry.demos.items():
+                options = {"options": str(Lettered(demo["options"]))} if isinstance(demo.get("options"), list) else {}
+                rows.append({**demo, **options, "id": entry.id, "status": entry.status, "predictor": slot})
+            if everything and not entry.demos:
+                rows.append({"id": entry.id, "status": entry.status, "question": headline(entry.inputs)})
+        table = pd.DataFrame(rows, columns=None if rows else ["id", "status"]).set_index("id")
+        idle = ["predictor"] * (len(self.slots) < 2) + ["status"] * (not everything)
+        return table.drop(columns=idle, errors="ignore")
+
+    def _repr_html_(self) -> str:
+        table = self.to_pandas().to_html(max_rows=10, classes="tex2jax_ignore mathjax_ignore")
+        return f"<p>{self.report}</p>{table}"
+
+    def dump(self) -> dict[str, Any]:
+        vectors = np.ascontiguousarray(self.vectors, dtype="<f4")
+        blocks = (vectors[start : start + _ROWS_A_BLOCK] for start in range(0, len(vectors), _ROWS_A_BLOCK))
+        return {
+            "embedder": self.embedder,
+            "embedded_fields": self.embedded_fields,
+            "recipe": self.recipe,
+            "on_demand": self.on_demand,
+            "repeated": self.repeated,
+            "conflicting": list(self.conflicting),
+            "entries": ENTRIES.dump_python(self.entries, mode="json"),
+            "dimensions": vectors.shape[1],
+            "checksum": zlib.crc32(vectors),
+            "vectors": [base64.b64encode(block.tobytes()).decode() for block in blocks],
+        }
+
+    @classmethod
+    def restore(cls, saved: dict[str, Any]) -> Self:
+        try:
+            entries = ENTRIES.validate_python(saved["entries"])
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise ValueError(f"entry {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from error
+        raw = bytearray()
+        for block in saved["vectors"]:
+            raw += base64.b64decode(block)
+        if len(raw) != len(entries) * saved["dimensions"] * 4 or zlib.crc32(raw) != saved["checksum"]:
+            raise ValueError("its vectors don't match its demos or their checksum.")
+        return cls(
+            entries,
+            np.frombuffer(raw, "<f4").reshape(len(entries), saved["dimensions"]),
+            conflicting=tuple(saved["conflicting"]),
+            **{name: saved[name] for name in ("embedder", "embedded_fields", "recipe", "on_demand", "repeated")},
+        )

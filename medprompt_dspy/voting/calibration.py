@@ -1,0 +1,93 @@
+"""Turning a vote's margin into a confidence, and choosing the margin below which to abstain."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+# Fixed before any data is seen, each with its share of the chance of failing. The bounds then hold together, so the
+# best of them may be picked afterwards. The unanimous votes are the fewest and the likeliest to pass, so they get most.
+_THRESHOLDS = {1.0: 0.5, 0.75: 0.125, 0.5: 0.125, 0.25: 0.125, 0.0: 0.125}
+
+
+class CalibrationError(RuntimeError):
+    """The program has changed since it was calibrated."""
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """With probability `probability`, the error among answered questions is under `max_error`.
+
+    Attributes:
+        max_error: What is promised: `requested_error`, or the lowest error that could be if that was out of reach.
+        threshold: Votes with a smaller margin abstain.
+        coverage: The share of the validation questions that were answered.
+        margins, confidences: The fitted chance of being right at each margin seen.
+        conditions: What must not change.
+    """
+
+    max_error: float
+    requested_error: float
+    probability: float
+    threshold: float
+    coverage: float
+    questions: int
+    margins: list[float]
+    confidences: list[float]
+    conditions: dict[str, Any]
+
+    @classmethod
+    def fit(
+        cls,
+        margins: Sequence[float],
+        right: Sequence[bool],
+        *,
+        max_error: float,
+        probability: float,
+        conditions: dict[str, Any],
+    ) -> Self:
+        from scipy.optimize import isotonic_regression
+        from scipy.special import betaincinv
+
+        scores, wrong = np.asarray(margins), ~np.asarray(right, dtype=bool)
+        bounds = {}
+        for threshold, share in _THRESHOLDS.items():
+            answered, errors = (scores >= threshold).sum(), wrong[scores >= threshold].sum()
+            # The Clopper-Pearson upper limit.
+            level = 1 - share * (1 - probability)
+            bounds[threshold] = float(betaincinv(errors + 1, answered - errors, level)) if errors < answered else 1.0
+        promised = max(max_error, min(bounds.values()))
+        threshold = min(each for each, bound in bounds.items() if bound <= promised)
+        seen, which, sizes = np.unique(scores, return_inverse=True, return_counts=True)
+        # One imagined success and one failure keep a few lucky answers from reading as certainty.
+        rates = (np.bincount(which, ~wrong) + 1) / (sizes + 2)
+        return cls(
+            max_error=promised,
+            requested_error=max_error,
+            probability=probability,
+            threshold=threshold,
+            coverage=float((scores >= threshold).mean()),
+            questions=len(scores),
+            margins=seen.tolist(),
+            confidences=isotonic_regression(rates, weights=sizes).x.tolist(),
+            conditions=conditions,
+        )
+
+    def judge(self, margin: float) -> dict[str, Any]:
+        confidence = float(np.interp(margin, self.margins, self.confidences))
+        return {"confidence": confidence, "abstained": margin < self.threshold}
+
+    def require_unchanged(self, conditions: dict[str, Any]) -> None:
+        if changed := [name for name, value in conditions.items() if self.conditions.get(name) != value]:
+            raise CalibrationError(
+                f"The calibration is void, because this changed: {', '.join(changed)}. "
+                "Run mp.calibrate again, or set program.calibration = None."
+            )
+
+    def __str__(self) -> str:
+        short = f" ({self.requested_error:.1%} was out of reach)" * (self.max_error > self.requested_error)
+        return (
+            f"With probability {self.probability:.0%}, the error among answered questions is under "
+            f"{self.max_error:.1%}{short}. It answered {self.coverage:.0%} of {self.questions:,} validation questions."
+        )

@@ -1,0 +1,45 @@
+"""Picking among free-text answers, which seldom match word for word."""
+
+import dspy
+import numpy as np
+
+from medprompt_dspy.choices.identity import as_text, search_text
+from medprompt_dspy.choices.letters import POSITIONS
+from medprompt_dspy.choices.signature import MultipleChoice
+from medprompt_dspy.lm.predictor import Reasoner
+from medprompt_dspy.retrieval.embedding import Embedding
+from medprompt_dspy.support.module import find
+from medprompt_dspy.support.steps import Steps, blocking
+from medprompt_dspy.voting.ballot import cast
+from medprompt_dspy.voting.election import Election
+from medprompt_dspy.voting.tally import count, winner
+
+_JUDGE = MultipleChoice.with_instructions(
+    "The options are separate attempts at the task in the question. Choose the one that is most likely to be right."
+)
+
+
+def nearest_the_others(election: Election, embedding: Embedding) -> Steps[int]:
+    """The vote whose embedding is nearest the sum of all the ballots'."""
+    counts = count(election.votes)
+    numbers = [number for number, vote in enumerate(election.votes) if vote == number]
+    vectors = yield blocking(embedding, [as_text(election.ballots[number].vote) or "-" for number in numbers])
+    closeness = vectors @ (np.array([counts[number] for number in numbers]) @ vectors)
+    return numbers[int(closeness.round(5).argmax())]
+
+
+def chosen_by_model(election: Election, module: dspy.Module, inputs: dict[str, object], seed: int) -> Steps[object]:
+    """The vote that the module's own model picks. If it names none, the most frequent."""
+    counts = count(election.votes)
+    numbers = [number for number, vote in enumerate(election.votes) if vote == number]
+    judge, task = Reasoner(_JUDGE), ""
+    for predictor in find(module, dspy.Predict).values():
+        judge.lm, task = predictor.lm, predictor.signature.instructions
+    options = [
+        f"{as_text(election.ballots[number].vote)} (given by {counts[number]} of {counts.total()})"
+        for number in numbers
+    ]
+    question = {"context": task, "question": search_text(inputs), "options": options}
+    order = tuple(range(len(options)))
+    verdict = yield from cast(judge, question, order, field="answer", key=("judge", seed), repeats_prompt=False)
+    return winner(election.votes) if verdict.ballot.spoiled else numbers[POSITIONS[verdict.ballot.vote]]
