@@ -114,7 +114,7 @@ class Setup:
         if not self.embedder_api_base:
             if self.embedder and self.api_base:
                 raise click.UsageError(
-                    "With --api-base, text goes only where you say: give the embedder's server with --embedder-api-base."
+                    "With --api-base, text goes only where you say: name the embedder's with --embedder-api-base."
                 )
             return self.embedder
         name = self.embedder if self.embedder.startswith(("openai/", "azure/")) else f"openai/{self.embedder}"

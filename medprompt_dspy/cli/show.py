@@ -3,7 +3,6 @@
 import textwrap
 from typing import Any
 
-from medprompt_dspy.choices.letters import LETTERS
 from medprompt_dspy.support.digests import jsonable
 from medprompt_dspy.support.text import shorten
 
@@ -20,9 +19,7 @@ def readable(prediction: Any, *, details: bool) -> str:
         lines.append("Ballots (the order shown, in your letters; the vote; the reply):")
         for number, ballot in enumerate(prediction.ballots, 1):
             vote = "spoiled" if ballot.spoiled else f"votes {ballot.vote}{' (forced)' * ballot.forced}"
-            lines.append(
-                f"  {number}. {' '.join(LETTERS[at] for at in ballot.order)}  {vote:<17} {shorten(ballot.reply, 70)}"
-            )
+            lines.append(f"  {number}. {ballot.shown}  {vote:<17} {shorten(ballot.reply, 70)}")
     elif prediction.reasoning:
         # Indented, so that no line of the model's can pass for ours.
         lines += [textwrap.indent(prediction.reasoning, "  "), ""]

@@ -197,7 +197,7 @@ def ablate(
                         sample,
                         run,
                         metric,
-                        folder and folder.path / name,
+                        folder.path / name if folder else None,
                         leave_one_out=leave_one_out,
                         label=name,
                     )

@@ -143,7 +143,7 @@ def adopt(module: M) -> M:
     """A copy of `module` whose predictors follow the scope. The original is never changed."""
     adopted = copy_of(module)
     for predictor in find(adopted, dspy.Predict).values():
-        predictor.__class__ = _scoped(type(predictor))
+        predictor.__class__ = _scoped(predictor.__class__)
     return adopted
 
 

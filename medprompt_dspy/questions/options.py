@@ -82,4 +82,5 @@ def without_prefixes(rows: list[list[str]]) -> list[list[str]]:
         are_species = all(match[2] == "." for match in matches) and all(text.split()[0].islower() for text in texts)
         return options if are_species and not is_the_style else texts
 
-    return [bare(*row) if prefixed else row[0] for *row, prefixed in zip(rows, found, lettered, strict=True)]
+    each_row = zip(rows, found, lettered, strict=True)
+    return [bare(options, matches) if prefixed else options for options, matches, prefixed in each_row]

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import diskcache
 import dspy
@@ -20,7 +20,7 @@ _PROBE = "Which drug reverses heparin? Sphinx of black quartz, judge my vow: 012
 _CHUNK = 200
 _loading = threading.Lock()
 
-EmbedderLike = dspy.Embedder | str | Callable[[list[str]], Any] | None
+EmbedderLike: TypeAlias = dspy.Embedder | str | Callable[[list[str]], Any] | None
 
 
 class EmbedderError(ValueError):

@@ -22,7 +22,7 @@ from medprompt_dspy.support.steps import Steps, blocking, call
 class Retrieval(State):
     def __init__(self, k: int, fields: Sequence[str] | None, embedding: Embedding) -> None:
         self.k, self.embedding, self.pool = k, embedding, Pool()
-        self.fields = [fields] if isinstance(fields, str) else fields and list(fields)
+        self.fields = [fields] if isinstance(fields, str) else None if fields is None else list(fields)
 
     def check(self, name: str, value: Any) -> None:
         if name == "k":

@@ -43,6 +43,6 @@ class MiniLM:
         return np.concatenate([self._read(window) for window in windows]).mean(axis=0)
 
     def _read(self, window: np.ndarray) -> np.ndarray:
-        ids = np.concatenate(([self._start], window, [self._end]), dtype=np.int64)[None]
+        ids = np.array([[self._start, *window.tolist(), self._end]], dtype=np.int64)
         feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
         return self._session.run(None, feed)[0][0]

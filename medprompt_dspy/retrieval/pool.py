@@ -167,7 +167,7 @@ class Pool:
             "conflicting": list(self.conflicting),
             "entries": ENTRIES.dump_python(self.entries, mode="json"),
             "dimensions": vectors.shape[1],
-            "checksum": zlib.crc32(vectors),
+            "checksum": zlib.crc32(vectors.data),
             "vectors": [base64.b64encode(block.tobytes()).decode() for block in blocks],
         }
 

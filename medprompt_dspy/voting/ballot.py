@@ -40,6 +40,11 @@ class Ballot:
     retried: bool = False
     forced: bool = False
 
+    @property
+    def shown(self) -> str:
+        """The order, in the caller's letters."""
+        return " ".join(LETTERS[position] for position in self.order or ())
+
     def toDict(self) -> dict[str, Any]:
         """What DSPy calls when it writes a prediction as JSON."""
         return asdict(self)
@@ -102,7 +107,7 @@ def cast(
             vote, spoiled = _read(outputs[name], shown, order)
         if not spoiled:
             break
-    last = (noted(log, Reply) or [None])[-1]
+    last = next(reversed(noted(log, Reply)), None)
     reply = (last and response_text(last.response)) or ""
     return Cast(Ballot(order, reply, vote, spoiled, is_retry, bool(last and last.forced)), outputs, name, trace, log)
 

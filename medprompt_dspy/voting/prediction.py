@@ -7,7 +7,7 @@ from typing import Any
 import dspy
 
 from medprompt_dspy.choices.identity import as_text, headline
-from medprompt_dspy.choices.letters import LETTERS, POSITIONS, Lettered
+from medprompt_dspy.choices.letters import POSITIONS, Lettered
 from medprompt_dspy.lm.scope import noted
 from medprompt_dspy.retrieval.lookup import Sent, demos_sent
 from medprompt_dspy.support.digests import jsonable
@@ -35,7 +35,7 @@ class VotePrediction(dspy.Prediction):
         notes += [f"confidence {self.confidence:.0%}"] if "abstained" in self else []
         ballots = "".join(
             f"<li><b>{'spoiled' if ballot.spoiled else safe(ballot.vote)}</b>{' (forced)' * ballot.forced}"
-            f"{(ballot.order and ', shown ' + ' '.join(LETTERS[i] for i in ballot.order)) or ''}<br>{safe(ballot.reply)}</li>"
+            f"{', shown ' + ballot.shown if ballot.order else ''}<br>{safe(ballot.reply)}</li>"
             for ballot in self.ballots
         )
         demos = "".join(f"<li>{safe(demo['similarity'])[:4]} {safe(demo_headline(demo))}</li>" for demo in self.demos)

@@ -73,7 +73,7 @@ def _question(record: Record) -> dict[str, Any]:
         "ballots": [
             {
                 "vote": "spoiled" if ballot.spoiled else as_text(ballot.vote) + " (forced)" * ballot.forced,
-                "order": " ".join(LETTERS[at] for at in ballot.order or ()),
+                "order": ballot.shown,
                 "reply": ballot.reply if len(ballot.reply) <= _REPLY_CHARS else "…" + ballot.reply[-_REPLY_CHARS:],
             }
             for ballot in record.ballots
