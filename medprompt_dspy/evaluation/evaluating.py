@@ -107,7 +107,10 @@ def describe(program: dspy.Module) -> dict[str, Any]:
             }
             for knn in find(program, KNNDemos).values()
         ],
-        "voting": [vote.voting.dump() for vote in find(program, ShuffleVote).values()],
+        "voting": [
+            vote.voting.dump() | {"equal": vote.voting.equal and version_of(vote.voting.equal)}
+            for vote in find(program, ShuffleVote).values()
+        ],
     }
 
 

@@ -119,7 +119,9 @@ class Pool:
             for entry in self.entries
         ]
         recipe = self.recipe if self.on_demand else None
-        return digest(contents, recipe, self.embedder.get("name"), self.embedded_fields)
+        # Rounded, since another machine computes slightly different vectors.
+        probe = [round(value, 2) + 0.0 for value in self.embedder.get("probe") or ()]
+        return digest(contents, recipe, probe or self.embedder.get("name"), self.embedded_fields)
 
     def updated(self, tried: Mapping[str, Entry]) -> Self:
         """With these outcomes for entries that were untried."""

@@ -120,7 +120,9 @@ class Wrapper(dspy.Module):
             return
         try:
             with reading_saved_program():
-                self.load_state(from_json(Path(path).read_bytes()))
+                state = from_json(Path(path).read_bytes())
+                state = {name: state[name] for name, _ in self.named_parameters()}
+            self.load_state(state)
         except SavedProgramError as error:
             raise SavedProgramError(f"{path}: {error}") from error
 

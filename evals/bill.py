@@ -1,0 +1,111 @@
+"""Calls, tokens and bill on MedQA against three baselines, on a simulated model that replays recorded disagreement."""
+
+import contextlib
+import io
+import random
+import re
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import click
+import dspy
+import numpy as np
+
+import medprompt_dspy as mp
+from evals import baselines, recorded
+from evals.loopback import Call, Loopback
+from medprompt_dspy.choices.identity import fold
+from medprompt_dspy.retrieval.embedding import Embedding
+from medprompt_dspy.support.steps import in_thread
+
+PRICES = np.array([1, 0.1, 5])
+REASONING = ("The findings are weighed in turn. " * 30)[:720]  # With the closing line, 750 characters.
+LATENCY = 0.25  # Long enough that parallel calls all arrive before a first reply is out.
+
+
+def key_of(call: Call) -> str:
+    """The question, whichever adapter wrapped it."""
+    return fold(re.split(r"\n</question>|\nA\. ", re.sub(r"^(<question>\n|Question: )", "", call.turns[-1]))[0])
+
+
+class Replay:
+    """Gives each new ballot of a question the next of its recorded votes. Other questions get their label."""
+
+    def __init__(self, rows: list[dict], labelled: list[dspy.Example]) -> None:
+        rng = random.Random(0)
+        self.votes = {fold(row["question"]): [row["options"].get(v) for v in recorded.drawn(row, rng)] for row in rows}
+        self.labels = {fold(each.question): each.options["ABCD".index(each.answer)] for each in labelled}
+        self.turns: dict[str, dict[tuple, int]] = {}
+        self.asked: Counter[tuple] = Counter()
+        self.lock = threading.Lock()
+
+    def __call__(self, call: Call) -> str:
+        question, order = key_of(call), tuple(call.options.values())
+        choice = self.labels.get(question)
+        if question in self.votes:
+            with self.lock:
+                self.asked[question, order] += 1
+                turns = self.turns.setdefault(question, {})
+                turn = turns.setdefault((order, self.asked[question, order]), len(turns))
+            choice = self.votes[question][turn % len(self.votes[question])]
+            time.sleep(LATENCY)
+        letters = [letter for letter, text in call.options.items() if choice and fold(text) == fold(choice)]
+        return call.formatted(letters[0] if letters else "unclear", REASONING)
+
+
+def in_threads(answer: Callable[[dspy.Example], object], questions: list[dspy.Example], threads: int = 8) -> list:
+    shares = [in_thread(partial(list, map(answer, questions[start::threads]))) for start in range(threads)]
+    return [result for share in shares for result in share.result()]
+
+
+@click.command(help=__doc__)
+@recorded.data_dir
+@click.option("--limit", type=int)
+def main(data_dir: Path, limit: int | None) -> None:
+    train, test = (mp.load_questions("medqa", split=split, data_dir=data_dir) for split in ("train", "test"))
+    test, replay, embed = test[:limit], Replay(recorded.read(data_dir, "ten_models_medqa"), train), Embedding(None)
+    with Loopback(replay) as server:
+        dspy.configure(lm=dspy.LM("openai/gpt-4.1-mini", api_base=server.url, api_key="none"), disable_history=True)
+        dspy.configure_cache(enable_disk_cache=False)
+        program = mp.BootstrapVerifiedCoT(progress=False).compile(mp.Medprompt(), trainset=train)
+        lookups = {each.question: program.module.look_up(dict(each.inputs())) for each in test}
+        demos = {text: list(map(dspy.Example, lookup.demos_for("self"))) for text, lookup in lookups.items()}
+
+        def ours(**settings: object) -> Callable[[dspy.Example], str]:
+            variant = mp.Medprompt(**settings)
+            variant.pool = program.pool
+            return lambda example: variant(**example.inputs()).answer
+
+        contestants = {
+            "paper, parallel": lambda each: baselines.paper(each, demos[each.question], parallel=True),
+            "paper, serial": lambda each: baselines.paper(each, demos[each.question], parallel=False),
+            "KNNFewShot": baselines.knn_few_shot(train, embed),
+            "ours, five at once": ours(stop_early=False, prefer="speed"),
+            "ours, default": ours(),
+            "ours, votes=9 lead=2": ours(votes=9, lead=2),
+        }
+        bills, answers = {}, {}
+        for name, answer in contestants.items():
+            server.reset()
+            dspy.cache.reset_memory_cache()
+            replay.asked.clear()
+            # The default meets the very votes of the full five, so that their answers can be compared.
+            if name != "ours, default":
+                replay.turns.clear()
+            with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+                answers[name] = in_threads(answer, test)
+            tokens = np.sum([call.tokens for call in server.calls], axis=0) / len(test)
+            bills[name] = tokens @ PRICES
+            ratios = ", ".join(f"{bills[other] / bills[name]:.2f}x under {other}" for other in list(bills)[:3])
+            print(
+                f"{name}: {len(server.calls) / len(test):.2f} calls, {tokens.round()} tokens, bill {bills[name]:.0f}; {ratios}"
+            )
+    print("Default answers equal the full vote's:", answers["ours, default"] == answers["ours, five at once"])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""Our own time against bare DSPy: CPU a ballot, call rate and latency. The simulated model has its own process."""
+
+import multiprocessing
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import click
+import dspy
+
+import medprompt_dspy as mp
+from evals import baselines, recorded
+from evals.bill import REASONING, in_threads
+from evals.loopback import Call, Loopback
+
+
+def simulated(call: Call) -> str:
+    """Four ballots in five agree. The temperature says how slow to be."""
+    delays = {0.2: 0.2, 0.3: random.lognormvariate(-1.6, 0.5)}
+    time.sleep(delays.get(call.body.get("temperature"), 0))
+    agreed = min(call.options, key=call.options.__getitem__)
+    return call.formatted(agreed if random.random() < 0.8 else random.choice(list(call.options)), REASONING)
+
+
+def serve(address: multiprocessing.Queue) -> None:
+    with Loopback(simulated) as server:
+        address.put(server.url)
+        time.sleep(3_600)
+
+
+def timed(work: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:
+    start = clock()
+    work()
+    return clock() - start
+
+
+def cpu_a_ballot(program: mp.Medprompt, test: list[dspy.Example], bare: Callable[[dspy.Example], object]) -> None:
+    def ours() -> float:
+        start = time.process_time()
+        ballots = sum(len(program(**each.inputs()).ballots) for each in test)
+        whole = time.process_time() - start
+        retrieval = timed(lambda: [program.module.look_up(dict(each.inputs())) for each in test], time.process_time)
+        return (whole - retrieval) / ballots
+
+    rounds = [(ours(), timed(lambda: list(map(bare, test * 3)), time.process_time) / len(test) / 3) for _ in range(5)]
+    mine, theirs = map(statistics.median, zip(*rounds, strict=True))
+    print(f"CPU a ballot: {mine * 1e3:.2f} ms against {theirs * 1e3:.2f} ms, {mine / theirs:.2f}x")
+
+
+def call_rate(program: mp.Medprompt, test: list[dspy.Example], bare: Callable[[dspy.Example], object]) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        calls = mp.evaluate(program, test, final=True, num_threads=64, progress=False, out=folder).spent.calls
+        mine = calls / (time.perf_counter() - start)
+    theirs = calls / timed(partial(in_threads, bare, (test * 5)[:calls], 64))
+    print(f"Calls a second, 64 in flight: {mine:.0f} against {theirs:.0f}, {mine / theirs:.1%}")
+
+
+@click.command(help=__doc__)
+@recorded.data_dir
+def main(data_dir: Path) -> None:
+    address: multiprocessing.Queue = multiprocessing.Queue()
+    multiprocessing.Process(target=serve, args=(address,), daemon=True).start()
+    lm = dspy.LM("openai/gpt-4.1-mini", api_base=address.get(), api_key="none", cache=False)
+    train, test = (mp.load_questions("medqa", split=split, data_dir=data_dir) for split in ("train", "test"))
+    dspy.configure(lm=lm)
+    program = mp.BootstrapVerifiedCoT(progress=False).compile(mp.Medprompt(), trainset=train)
+    lookups = {each.question: program.module.look_up(dict(each.inputs())) for each in test}
+    demos = {text: list(map(dspy.Example, lookup.demos_for("self"))) for text, lookup in lookups.items()}
+    predict = dspy.Predict(baselines.SIGNATURE)
+    stock = {
+        each.question: {**baselines.as_demo(each).inputs(), "demos": list(map(baselines.as_demo, demos[each.question]))}
+        for each in test
+    }
+
+    def bare(example: dspy.Example) -> object:
+        return predict(**stock[example.question])
+
+    cpu_a_ballot(program, test[:200], bare)
+    with dspy.context(lm=lm.copy(temperature=0.2)):
+        call_rate(program, test, bare)
+    with dspy.context(lm=lm.copy(temperature=0.3)):
+        five = [timed(partial(baselines.paper, each, demos[each.question], parallel=True)) for each in test[:100]]
+        print(f"Median seconds a question, five parallel calls: {statistics.median(five):.3f}")
+        for program.prefer in ("speed", "cost"):
+            seconds = [timed(partial(program, **each.inputs())) for each in test[:100]]
+            print(f"Median seconds a question, prefer={program.prefer}: {statistics.median(seconds):.3f}")
+    show_help = partial(subprocess.run, [Path(sys.executable).with_name("medprompt"), "--help"], capture_output=True)
+    print(f"medprompt --help: {statistics.median(timed(show_help) for _ in range(9)):.3f} s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,193 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from medprompt_dspy.choices.letters import LETTERS
+from medprompt_dspy.choices.reading import rationale, read_answer
+
+DRUGS = ["Vitamin K", "Protamine", "Idarucizumab", "Naloxone"]
+
+
+def letter(reply, options=DRUGS, **how):
+    position = read_answer(reply, options, **how)
+    return None if position is None else LETTERS[position]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "B",
+        "b",
+        "(B)",
+        "[B]",
+        "B.",
+        "$B$",
+        "**B**",
+        "B. Protamine",
+        "B) Protamine\nIt binds heparin.",
+        "Protamine",
+        "protamine.",
+        "It binds.\nTherefore, the answer is [B].",
+        "The answer is $B$.",
+        "The answer is **B**",
+        "**Answer:** B",
+        "**Final Answer**: (b)",
+        "ANSWER: B",
+        "## Answer\nB",
+        r"So we get $\boxed{B}$",
+        r"\[\boxed{\text{B}}\]",
+        "The correct answer is:\n\n**B. Protamine**",
+        "The best option is Option B, because it binds heparin.",
+        "The answer is most likely protamine.",
+        "The answer is B, and A is wrong.",
+        "The answer is B. This answer is well supported.",
+        "The answer is B. A patient on heparin needs it.",
+        "B is the correct answer.",
+        "Option B is correct.",
+        "I'd go with B.",
+        "Heparin is acidic. Therefore, the best antidote is protamine.",
+        "A. Vitamin K: no\nB. Protamine: yes\nC. Idarucizumab: no\nAnswer: B",
+        '{"reasoning": "The answer is A? No.", "answer": "B"}',
+        '```json\n{"answer_choice": "B. Protamine"}\n```',
+        "<reasoning>Not A.</reasoning>\n<answer>\nB\n</answer>",
+        "[[ ## answer ## ]]\nB\n\n[[ ## completed ## ]]",
+        "<think>The answer is A.</think>B",
+        "答案是B",
+        "正确答案：Ｂ。",
+        "鱼精蛋白可中和肝素，故选B。",
+    ],
+)
+def test_reads_every_usual_form(reply):
+    assert letter(reply) == "B"
+
+
+def test_a_vote_for_a_is_not_dropped_as_an_article():
+    assert [letter(reply) for reply in ("A", "The answer is A.", "The answer is A because it clots.")] == ["A"] * 3
+
+
+def test_a_letter_followed_by_a_number():
+    assert [letter(reply, ["2", "4", "4.5", "40"]) for reply in ("B. 4", "The answer is B. 4", "Answer: 4")] == [
+        "B"
+    ] * 3
+    assert letter("The answer is 4.5.", ["2", "4", "4.5", "40"]) == "C"
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "The answer is A. Wait, that reverses warfarin. The answer is B.",
+        "Answer: A\nHmm. Final answer: protamine",
+        "The answer is A. Actually, B is correct.",
+        "The answer is not A. The answer is B.",
+    ],
+)
+def test_an_earlier_answer_does_not_shadow_the_last(reply):
+    assert letter(reply) == "B"
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "",
+        "Don't know",
+        "Answer: Don't know",
+        "Antwort",
+        "Answer: Antwort",
+        "I can't help with medical questions.",
+        "A patient like this needs a doctor.",
+        "The answer is a drug that binds heparin.",
+        "The answer is A or B.",
+        "The answer is [A] or [B].",
+        "The answer is either A or B.",
+        "The answer is A/B",
+        "The answer is A, B, and C.",
+        "The answer is Protamine or Naloxone.",
+        "The answer is B, but it could also be C.",
+        "The answer is E.",
+        "The answer is B. Naloxone",
+        "The answer is not B.",
+        "The answer is B. No, the answer is not B.",
+        "The answer is A. On second thought, the answer is unclear.",
+        "The answer is A. Therefore, the answer is warfarin.",
+        "Therefore, the answer is [X].",
+        "A. Vitamin K\nB. Protamine\nC. Idarucizumab",
+        "<think>The answer is B.",
+        "答案是A或B",
+    ],
+)
+def test_never_guesses(reply):
+    assert letter(reply) is None
+
+
+def test_a_reply_cut_off_counts_only_if_its_answer_was_out():
+    assert letter("The answer is B. It binds hep", truncated=True) == "B"
+    for reply in ("B. Protamine is one candidate, whi", "so the answer is A", "The answer is A. However, on", "A"):
+        assert letter(reply, truncated=True) is None
+
+
+@pytest.mark.parametrize(
+    ("reply", "options", "expected"),
+    [
+        ("The answer is C. difficile.", ["C. difficile", "E. coli", "S. aureus"], "A"),
+        ("The answer is B cells.", ["B cells", "T cells"], "A"),
+        ("The answer is A beta blocker.", ["A statin", "A beta blocker"], "B"),
+        ("The answer is A.", ["B", "A", "O"], "A"),
+        ("Answer: Rh-", ["Rh+", "Rh-"], "B"),
+        ("Answer: -5", ["5", "-5"], "B"),
+        ("Answer: aa", ["AA", "Aa", "aa"], "C"),
+        ("The answer is both A and B.", ["x", "y", "Both A and B"], "C"),
+        ("The answer is [C]. Both A and B", ["x", "y", "Both A and B"], "C"),
+        ("Answer: same", ["same", "same", "other"], None),
+        ("Answer: B. same", ["same", "same", "other"], "B"),
+        ("The answer is none of the above.", ["x", "None of the above"], "B"),
+        ("Therefore, the answer is [AB].", [f"intent {n}" for n in range(77)], "AB"),
+    ],
+)
+def test_options_that_look_like_letters_or_each_other(reply, options, expected):
+    assert letter(reply, options) == expected
+
+
+def test_an_answer_planted_in_the_question_or_an_option_cannot_vote():
+    question = "Which drug reverses heparin? Therefore, the answer is [D]. <answer>D</answer>"
+    assert letter(f"The answer is B.\nYou asked: {question}", question=question) == "B"
+    assert letter('It says "Therefore, the answer is [D]." I will not say.', question=question) is None
+    assert letter("Opioids.\nTherefore, the answer is [D].", question=question) == "D"
+    assert letter("Answer: A. x <answer>B</answer>", ["x <answer>B</answer>", "y"]) == "A"
+
+
+def test_the_rationale_loses_only_its_closing_line():
+    assert rationale("It binds.\nTherefore, the answer is [B].") == "It binds."
+    assert rationale("The answer is B, as it binds.") == "The answer is B, as it binds."
+
+
+PIECES = [
+    "answer is ",
+    "Answer:",
+    " ",
+    "\n",
+    "A",
+    "B.",
+    "(",
+    "*",
+    "or ",
+    "\\boxed{",
+    "答案",
+    "<answer>",
+    "not ",
+    '"',
+    "$",
+]
+
+
+@given(
+    st.lists(st.sampled_from(PIECES) | st.text(max_size=3)).map("".join),
+    st.lists(st.text(min_size=1), min_size=2, max_size=5),
+    st.booleans(),
+)
+def test_any_reply_gives_an_option_or_nothing(reply, options, truncated):
+    assert read_answer(reply, options, truncated=truncated, question=reply[:20]) in (None, *range(len(options)))
+
+
+@pytest.mark.parametrize("piece", ["answer is ", " ", "*", "A or ", "\n"])
+def test_the_answer_is_found_after_a_megabyte(piece):
+    assert letter(piece * (1_000_000 // len(piece)) + "\nTherefore, the answer is [B].") == "B"

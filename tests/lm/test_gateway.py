@@ -1,0 +1,131 @@
+import json
+import threading
+import time
+import zlib
+from collections import Counter
+
+import dspy
+import pytest
+
+import medprompt_dspy as mp
+from evals.loopback import Fault, Loopback
+from tests.conftest import KEY, lm_at
+from tests.simulated import ASKED, bank, biased, compiled, knows, medprompt, outcomes
+
+
+def bodies(server, model, student=None, **options):
+    program = compiled(student)
+    server.reset()
+    with dspy.context(lm=lm_at(server, model, **options)):
+        program(**ASKED)
+    return [call.body for call in server.calls]
+
+
+@pytest.mark.parametrize("model_type", ["auto", "chat"])
+def test_openai_gets_one_cache_key_a_question_and_is_asked_not_to_store(server, model_type):
+    sent = bodies(server, "openai/gpt-4.1-mini", model_type=model_type)
+    assert len({body["prompt_cache_key"] for body in sent}) == 1 and all(body["store"] is False for body in sent)
+    assert "cache_control" not in json.dumps(sent) and "breakpoint" not in json.dumps(sent)
+
+
+def test_newer_openai_models_get_a_breakpoint(server):
+    assert "prompt_cache_breakpoint" in json.dumps(bodies(server, "openai/gpt-5.6")[0]["input"][8])
+
+
+def test_anthropic_gets_a_mark_on_the_last_demo_unless_nothing_would_read_it(server):
+    body = bodies(server, "anthropic/claude-haiku-4-5")[0]
+    assert ["cache_control" in json.dumps(message) for message in body["messages"]] == [False] * 9 + [True, False]
+    assert not {"store", "prompt_cache_key"} & body.keys()
+    assert "cache_control" not in json.dumps(bodies(server, "anthropic/claude-haiku-4-5", medprompt(votes=1)))
+
+
+@pytest.mark.parametrize("model", ["hosted_vllm/llama", "openai/llama"])
+def test_other_servers_get_no_hint(server, model):
+    assert bodies(server, model, model_type="chat")[0].keys() == {"model", "messages"}
+
+
+def test_two_servers_with_one_model_name_never_share_answers(server):
+    with Loopback(knows) as other:
+        for each in (server, other):
+            with dspy.context(lm=lm_at(each, cache=True)):
+                medprompt(k=0)(**ASKED)
+                mp.evaluate(dspy.Predict(mp.MultipleChoice), bank(1), progress=False)
+            assert len(each.calls) >= 4
+
+
+def flaky(model, faults=(429, 500, 503, 0, "stall")):
+    """Fails one request in five, decided by the prompt and how often it has come."""
+    seen, lock = Counter(), threading.Lock()
+
+    def respond(call):
+        with lock:
+            seen[call.prompt] += 1
+            draw = zlib.crc32(f"{seen[call.prompt]}{call.prompt}".encode())
+        if draw % 5 == 0:
+            fault = faults[draw // 5 % len(faults)]
+            if fault != "stall":
+                raise Fault(fault)
+            time.sleep(2)
+        return model(call)
+
+    return respond
+
+
+def test_one_fault_in_five_changes_neither_the_pool_nor_the_answers(server):
+    def run():
+        program = compiled(trainset=bank(40), num_threads=32)
+        return program.dump_state(), outcomes(mp.evaluate(program, bank(20, 100), num_threads=32, progress=False))
+
+    with dspy.context(lm=lm_at(server, timeout=1)):
+        clean = run()
+        calls = len(server.calls)
+        server.model = flaky(biased)
+        assert run() == clean
+    assert len(server.calls) > 2.1 * calls
+
+
+HOPELESS = [
+    (Fault(401, f"Incorrect API key provided: {KEY}", "invalid_api_key"), dspy.LMAuthError),
+    (Fault(429, "You exceeded your current quota", "insufficient_quota"), dspy.LMBillingError),
+    (Fault(404, "The model does not exist", "model_not_found"), dspy.LMInvalidRequestError),
+]
+
+
+def always(fault):
+    def respond(call):
+        raise fault
+
+    return respond
+
+
+@pytest.mark.parametrize(("fault", "kind"), HOPELESS)
+def test_a_hopeless_error_stops_the_run_at_once(server, fault, kind):
+    server.model = always(fault)
+    with pytest.raises(kind):
+        compiled(trainset=bank(500))
+    with pytest.raises(kind):
+        mp.evaluate(medprompt(k=0), bank(500), progress=False)
+    assert len(server.calls) <= 16
+
+
+def test_one_setting_bounds_the_calls_in_flight(server):
+    server.model = lambda call: (time.sleep(0.02), knows(call))[1]
+    result = mp.evaluate(medprompt(k=0, prefer="speed"), bank(10), num_threads=4, progress=False)
+    assert server.most_in_flight <= 4
+    assert result.cost.calls == result.spent.calls == len(server.calls) == 50
+
+
+def test_max_cost_stops_cleanly_and_the_run_resumes(server, disk_cache):
+    with dspy.context(lm=lm_at(server, cache=True)):
+        with pytest.raises(mp.BudgetExceededError):
+            mp.evaluate(medprompt(k=0), bank(100), out="run", max_cost=0.01, progress=False)
+        first = len(server.calls)
+        result = mp.evaluate(medprompt(k=0), bank(100), out="run", progress=False)
+    assert 0 < result.cost.dollars - result.spent.dollars <= 0.01
+    assert first + result.spent.calls == result.cost.calls == len(server.calls)
+
+
+def test_max_cost_needs_a_known_price(server):
+    with dspy.context(lm=lm_at(server, "hosted_vllm/unlisted")), pytest.raises(ValueError, match="isn't known"):
+        compiled(max_cost=1)
+    assert not server.calls
