@@ -101,9 +101,8 @@ def main(data_dir: Path, limit: int | None) -> None:
             tokens = np.sum([call.tokens for call in server.calls], axis=0) / len(test)
             bills[name] = tokens @ PRICES
             ratios = ", ".join(f"{bills[other] / bills[name]:.2f}x under {other}" for other in list(bills)[:3])
-            print(
-                f"{name}: {len(server.calls) / len(test):.2f} calls, {tokens.round()} tokens, bill {bills[name]:.0f}; {ratios}"
-            )
+            calls = len(server.calls) / len(test)
+            print(f"{name}: {calls:.2f} calls, {tokens.round()} tokens, bill {bills[name]:.0f}; {ratios}")
     print("Default answers equal the full vote's:", answers["ours, default"] == answers["ours, five at once"])
 
 

@@ -81,9 +81,7 @@ def main(data_dir: Path, server: str) -> None:
                 )
                 with dspy.context(lm=lm):
                     cost = mp.evaluate(program, test, limit=10, num_threads=1, progress=False).cost
-                    print(
-                        f"{cost}: {cost.cached_tokens / (cost.cached_tokens + cost.fresh_tokens):.0%} of input was reused"
-                    )
+                    print(f"{cost}: {cost.cached_tokens / (cost.cached_tokens + cost.fresh_tokens):.0%} reused")
                     program.k = 60
                     print(f"Of 60 demos, {len(program(**test[0].inputs()).demos)} fit its context")
             finally:

@@ -85,9 +85,7 @@ def growth(data_dir: Path, folder: Path) -> None:
             run(file, folder / f"traced{times}")
             peak = tracemalloc.get_traced_memory()[1] / 1e6
             tracemalloc.stop()
-            print(
-                f"{times * len(test):,} questions: read {reading:.2f} s; read, compile and score {whole:.1f} s, {peak:.0f} MB"
-            )
+            print(f"{times * len(test):,} questions: read {reading:.2f} s; in all {whole:.1f} s, {peak:.0f} MB")
 
 
 def slowest_reply() -> None:

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import logging
 import os
 import sys
 from collections.abc import Callable
@@ -35,8 +34,6 @@ def command(body: Callable[["Setup"], None]) -> Callable[..., None]:
 
         from medprompt_dspy.lm.route import explain
 
-        # Every truncated reply is counted as a ballot; a warning for each would bury the progress bar.
-        logging.getLogger("dspy.clients.lm").setLevel(logging.ERROR)
         lm = None
         try:
             lm = options["model"] and setup.lm(options["model"])

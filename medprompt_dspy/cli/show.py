@@ -24,7 +24,7 @@ def readable(prediction: Any, *, details: bool) -> str:
         # Indented, so that no line of the model's can pass for ours.
         lines += [textwrap.indent(prediction.reasoning, "  "), ""]
     notes = [", ".join(f"{letter}: {count}" for letter, count in prediction.votes.items())]
-    for mark in ("spoiled", "forced"):
+    for mark in ("spoiled", "forced", "truncated"):
         if count := sum(getattr(ballot, mark) for ballot in prediction.ballots):
             notes.append(f"{count} {mark}")
     notes += ["stopped early"] * prediction.stopped_early

@@ -138,6 +138,7 @@ class Evaluation:
             "spoiled_ballots": sum(ballot.spoiled for ballot in ballots),
             "retried_ballots": sum(ballot.retried for ballot in ballots),
             "forced_ballots": sum(ballot.forced for ballot in ballots),
+            "truncated_ballots": sum(ballot.truncated for ballot in ballots),
             "short_of_demos": len({record.id for record in records if record.short_of_demos}),
             "near_copies": [
                 {"id": key, "question": shorten(headline(each.inputs), 240), "in_pool": each.near_copy}
@@ -192,7 +193,7 @@ class Evaluation:
         lines.append(
             f"{self.errors:,} errors, {figures['unanswered']:,} unanswered, {figures['short_of_demos']:,} sent fewer "
             f"than k demos; {figures['ballots']:,} ballots, {figures['spoiled_ballots']:,} spoiled, "
-            f"{figures['forced_ballots']:,} forced"
+            f"{figures['forced_ballots']:,} forced, {figures['truncated_ballots']:,} cut off by max_tokens"
         )
         if error := next((record.error for record in self.records if record.error), None):
             lines.append(f"First error: {error}")

@@ -1,5 +1,6 @@
 """One paid run: its calls in flight, its budget, and what stops it."""
 
+import logging
 import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -31,6 +32,9 @@ _HOPELESS = (
 )
 _FAILURES_BEFORE_GIVING_UP = 8
 _FIRST_GUESS_OUTPUT_TOKENS = 400
+
+# A run counts its cut-off replies. DSPy's warning for each would bury the progress bar.
+logging.getLogger("dspy.clients.lm").addFilter(lambda line: not (current().run and "truncated" in str(line.msg)))
 
 
 class BudgetExceededError(RuntimeError):

@@ -31,6 +31,7 @@ class Ballot:
         spoiled: Neither the reply nor its one retry held an answer.
         retried: The first reply held none.
         forced: A local model was made to state its answer.
+        truncated: The reply hit the token limit.
     """
 
     order: Order | None
@@ -39,6 +40,7 @@ class Ballot:
     spoiled: bool = False
     retried: bool = False
     forced: bool = False
+    truncated: bool = False
 
     @property
     def shown(self) -> str:
@@ -109,7 +111,8 @@ def cast(
             break
     last = next(reversed(noted(log, Reply)), None)
     reply = (last and response_text(last.response)) or ""
-    return Cast(Ballot(order, reply, vote, spoiled, is_retry, bool(last and last.forced)), outputs, name, trace, log)
+    marks = (last.forced, last.truncated) if last else ()
+    return Cast(Ballot(order, reply, vote, spoiled, is_retry, *marks), outputs, name, trace, log)
 
 
 def _read(value: Any, shown: dict[str, Any], order: Order | None) -> tuple[Any, bool]:
