@@ -19,7 +19,7 @@ FAMILIES = {
 
 @click.command(help=__doc__)
 @recorded.data_dir
-@click.option("--draws", default=200)
+@click.option("--draws", default=100)
 @click.option("--chart", default="docs/stop-rules.png")
 def main(data_dir: Path, draws: int, chart: str) -> None:
     figure, axes = plt.subplots(2, 2, figsize=(9, 6), layout="constrained")
