@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from medprompt_dspy.evaluation.evaluating import evaluate as evaluate
     from medprompt_dspy.evaluation.forecast import estimate as estimate
     from medprompt_dspy.evaluation.result import Evaluation as Evaluation
+    from medprompt_dspy.lm.budget import BudgetExceededError as BudgetExceededError
     from medprompt_dspy.lm.local import local_lm as local_lm
     from medprompt_dspy.lm.plain import PlainAdapter as PlainAdapter
-    from medprompt_dspy.lm.run import BudgetExceededError as BudgetExceededError
     from medprompt_dspy.medprompt import Medprompt as Medprompt
     from medprompt_dspy.metric import correct as correct
     from medprompt_dspy.questions.load import load_questions as load_questions
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 # Names load on first use, so that `medprompt --help` needn't import DSPy.
 _HOMES = {
     "BootstrapVerifiedCoT": "bootstrap.teleprompter",
-    "BudgetExceededError": "lm.run",
+    "BudgetExceededError": "lm.budget",
     "Evaluation": "evaluation.result",
     "KNNDemos": "retrieval.knn_demos",
     "Medprompt": "medprompt",

@@ -8,7 +8,7 @@ import dspy
 from medprompt_dspy.choices.letters import label_position, options_in
 from medprompt_dspy.choices.reading import read_answer
 from medprompt_dspy.choices.values import same_value
-from medprompt_dspy.voting.ballot import voted_field
+from medprompt_dspy.voting.ballot import judged_fields, voted_field
 
 Metric = Callable[..., Any]
 
@@ -19,22 +19,27 @@ def correct(
     """Whether the prediction gives the example's answer. It works in `dspy.Evaluate` and every optimizer.
 
     With options, the label may be a letter or an option's text. Otherwise the voted field is compared with its label
-    as leniently as votes are compared with each other.
+    as leniently as votes are compared with each other. With no `answer` and no field named, so is every other
+    labelled output.
     """
     if not isinstance(prediction, dspy.Example | dict):
         return False
     field, options = voted_field(prediction, None), options_in(example)
-    label, given = label_of(example, field), prediction[field]
     if options is not None:
-        return read_answer(str(given), options) == label_position(label, options)
-    return bool((getattr(prediction, "_equal", None) or same_value)(label, given))
+        return read_answer(str(prediction[field]), options) == label_position(label_of(example, field), options)
+    equal = getattr(prediction, "_equal", None) or same_value
+    others = (name for name in judged_fields(prediction) if name != field and name in example)
+    return bool(equal(label_of(example, field), prediction[field])) and all(
+        same_value(example[name], prediction[name]) for name in others
+    )
 
 
 def label_of(example: dspy.Example, field: str) -> Any:
     if field not in example and "options" in example:
         field = "answer"
     if field not in example:
-        raise ValueError(f"An example has no label {field!r} to check against: its fields are {list(example)}.")
+        advice = "" if field == "answer" else " To vote on another output, pass field=."
+        raise ValueError(f"An example has no label {field!r} to check against, only {list(example)}.{advice}")
     return example[field]
 
 

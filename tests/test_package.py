@@ -7,7 +7,19 @@ from pathlib import Path
 from tests.conftest import ROOT
 
 PACKAGE = ROOT / "medprompt_dspy"
-LAYERS = ["cli", "evaluation", "questions", "medprompt", "bootstrap", "metric", "voting", "retrieval", "lm", "choices", "support"]
+LAYERS = [
+    "cli",
+    "evaluation",
+    "questions",
+    "medprompt",
+    "bootstrap",
+    "metric",
+    "voting",
+    "retrieval",
+    "lm",
+    "choices",
+    "support",
+]
 
 
 def test_imports_point_down():
@@ -19,7 +31,11 @@ def test_imports_point_down():
 
 
 def test_the_wheel_holds_the_whole_package_and_nothing_else():
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", ".", ROOT], check=True, capture_output=True)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", ".", ROOT],
+        check=True,
+        capture_output=True,
+    )
     with zipfile.ZipFile(next(Path().glob("*.whl"))) as wheel:
         packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
     files = (file for file in PACKAGE.rglob("*") if file.is_file() and "__pycache__" not in file.parts)

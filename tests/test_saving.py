@@ -121,7 +121,14 @@ def test_a_failed_save_leaves_the_old_file_whole(server, monkeypatch):
     assert Path("saved.json").read_bytes() == before and [file.name for file in Path().iterdir()] == ["saved.json"]
 
 
-def test_a_program_of_format_1_opens_whole(server):
+@pytest.fixture
+def same_server(server, monkeypatch):
+    """The fixtures' server had another port."""
+    stored = mp.Evaluation.load(FIXTURES / "run").settings["models"][0]["server"]
+    monkeypatch.setattr("medprompt_dspy.lm.description.describe_server", lambda lm: stored)
+
+
+def test_a_program_of_format_1_opens_whole(server, same_server):
     server.model = knows
     program = medprompt()
     program.load(FIXTURES / "program.json")
@@ -130,14 +137,18 @@ def test_a_program_of_format_1_opens_whole(server):
     assert [demo.question[:7] for demo in prediction.demos][-1] == "Case c0" and not prediction.abstained
 
 
-def test_a_run_folder_of_format_1_opens_whole_and_resumes(server, monkeypatch):
+def test_a_run_folder_of_format_1_opens_whole_and_resumes(server, same_server):
     stored = mp.Evaluation.load(FIXTURES / "run")
     assert (stored.questions, stored.accuracy, stored.cost.calls, stored.compile_cost.calls > 0) == (3, 1.0, 9, True)
     shutil.copytree(FIXTURES / "run", "run")
-    # The fixture's server had another port.
-    monkeypatch.setattr(
-        "medprompt_dspy.lm.description.describe_server", lambda lm: stored.settings["models"][0]["server"]
-    )
     resumed = mp.evaluate(compiled(medprompt(k=2), bank(6), for_inputs=[]), bank(3, 200), out="run", progress=False)
     assert sorted(map(repr, resumed.records)) == sorted(map(repr, stored.records))
     assert (resumed.compile_cost.calls, server.calls) == (stored.compile_cost.calls, [])
+
+
+def test_an_optimized_program_nested_in_a_module_keeps_its_pool(server):
+    exam, loaded = Exam(), Exam()
+    exam.solve = dspy.BootstrapFewShot(metric=mp.correct).compile(compiled(), trainset=bank(2, 100))
+    exam.save("saved.json")
+    loaded.load("saved.json")
+    assert len(loaded.solve.pool) == len(exam.solve.pool) > 0

@@ -1,6 +1,8 @@
 """Training examples as pool entries: checked, with copies counted once."""
 
+import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,13 +13,16 @@ from medprompt_dspy.choices.letters import LETTERS, POSITIONS, check_question, l
 from medprompt_dspy.choices.orders import Orders
 from medprompt_dspy.choices.signature import answer_fields, inputs_of
 from medprompt_dspy.choices.values import canonical
-from medprompt_dspy.lm.predictor import Reasoner
+from medprompt_dspy.lm.predictor import Reasoner, adopt
+from medprompt_dspy.lm.scope import Teaching, noted, within
 from medprompt_dspy.metric import label_of
 from medprompt_dspy.retrieval.knn_demos import KNNDemos
+from medprompt_dspy.retrieval.lookup import Lookup
 from medprompt_dspy.retrieval.pool import Entry
 from medprompt_dspy.support.digests import jsonable
-from medprompt_dspy.support.module import find, innermost
+from medprompt_dspy.support.module import find, innermost, question_in
 from medprompt_dspy.support.text import shorten
+from medprompt_dspy.voting.ballot import voted_field
 from medprompt_dspy.voting.shuffle_vote import ShuffleVote
 
 
@@ -36,6 +41,7 @@ def gather(trainset: Iterable[dspy.Example], student: dspy.Module) -> Candidates
     copies: dict[str, list[tuple[Entry, dspy.Example]]] = {}
     for number, example in enumerate(trainset, 1):
         try:
+            example = narrowed(example, student)
             inputs = inputs_of(example)
             check_question(inputs)
             labels = {name: example[name] for name in example if name in label_names and name not in inputs}
@@ -58,6 +64,15 @@ def gather(trainset: Iterable[dspy.Example], student: dspy.Module) -> Candidates
     )
 
 
+def require_label(student: dspy.Module, example: dspy.Example) -> None:
+    """Find out before paying that `correct` has a label to check, where the voted field can be known."""
+    if options := options_in(inputs_of(example)):
+        label_position(label_of(example, "answer"), options)
+    elif isinstance(predictor := innermost(student), dspy.Predict):
+        named = (vote.voting.field for vote in find(student, ShuffleVote).values())
+        label_of(example, voted_field(predictor.signature.output_fields, next(named, None)))
+
+
 def answer_text(entry: Entry) -> str:
     return entry.inputs["options"][POSITIONS[entry.labels["answer"]]]
 
@@ -70,16 +85,46 @@ def example_of(entry: Entry) -> dspy.Example:
     return dspy.Example({**entry.inputs, **entry.labels}).with_inputs(*entry.inputs)
 
 
-def needs_no_model(knn: KNNDemos, entry: Entry) -> bool:
+def narrowed(example: dspy.Example, program: dspy.Module) -> dspy.Example:
+    """The example with only the inputs that reach the model marked as inputs, so that an id can't disguise a copy."""
+    inputs = inputs_of(example)
+    used = question_in(program, inputs)
+    if len(used) == len(inputs):
+        return example
+    warnings.warn(f"The signature ignores the inputs {sorted(inputs.keys() - used.keys())}.", stacklevel=1)
+    return example.with_inputs(*used)
+
+
+def is_its_own_demo(knn: KNNDemos, entry: Entry, *, verifies: bool) -> bool:
     """Whether the label is all that a demo would hold, so that there is nothing for a model to write."""
     predictor = innermost(knn)
-    if not isinstance(predictor, dspy.Predict):
-        return False
-    signature = predictor.signature
-    required = {name for name, field in signature.input_fields.items() if field.is_required()}
-    if isinstance(predictor, Reasoner) and not predictor.reasoning:
-        return required <= entry.inputs.keys() and not entry.labels.keys().isdisjoint(signature.output_fields)
-    return required <= entry.inputs.keys() and signature.output_fields.keys() <= entry.labels.keys()
+    if isinstance(predictor, Reasoner):
+        return not predictor.reasoning
+    is_lone = isinstance(predictor, dspy.Predict)
+    return is_lone and not verifies and predictor.signature.output_fields.keys() <= entry.labels.keys()
+
+
+def gets_own_inputs(student: dspy.Module, entry: Entry) -> set[str]:
+    """The names of the `KNNDemos` that are handed an example's own inputs, found by a run that reaches no model."""
+    probe = adopt(student)
+    log: list[Any] = []
+    retrievers = find(probe, KNNDemos)
+    for knn in retrievers.values():
+        knn.k = 0
+    dead_end = dspy.BaseLM("none", engine=_NoModel(), cache=False, num_retries=0)
+    probe.set_lm(dead_end)
+    with (
+        suppress(Exception),
+        within(log=log, run=None, teaching=Teaching(0, 0), settings={"lm": dead_end, "trace": None}),
+    ):
+        probe(**entry.inputs)
+    reached = {id(lookup.owner) for lookup in noted(log, Lookup) if copy_key(lookup.inputs) == entry.id}
+    return {name for name, knn in retrievers.items() if id(knn) in reached}
+
+
+class _NoModel:
+    def complete(self, request: Any) -> Any:
+        raise dspy.LMUnsupportedFeatureError("This run is only a probe.")
 
 
 def labelled(entry: Entry, slot: str, names: list[str], seed: int) -> Entry:

@@ -9,7 +9,15 @@ from typing import TypeVar
 import dspy
 from dspy.teleprompt import Teleprompter
 
-from medprompt_dspy.bootstrap.candidates import Candidates, gather, labelled, needs_no_model
+from medprompt_dspy.bootstrap.candidates import (
+    Candidates,
+    gather,
+    gets_own_inputs,
+    is_its_own_demo,
+    labelled,
+    narrowed,
+    require_label,
+)
 from medprompt_dspy.bootstrap.extension import Failures, Query, extend, require_demos, try_entries
 from medprompt_dspy.bootstrap.tutor import Tutor
 from medprompt_dspy.choices.letters import check_question
@@ -22,7 +30,7 @@ from medprompt_dspy.metric import Metric, correct
 from medprompt_dspy.retrieval.knn_demos import KNNDemos
 from medprompt_dspy.retrieval.pool import Entry, Pool
 from medprompt_dspy.support.limits import MAX_THREADS, MAX_VOTES, require_count
-from medprompt_dspy.support.module import Wrapper, find
+from medprompt_dspy.support.module import find
 
 M = TypeVar("M", bound=dspy.Module)
 
@@ -88,9 +96,15 @@ class BootstrapVerifiedCoT(Teleprompter):
         if not retrievers:
             raise ValueError("The student has no KNNDemos to fill: use mp.Medprompt(), or wrap it in mp.KNNDemos.")
         candidates = gather(trainset, compiled)
-        queries = None if for_inputs is None else [Query(inputs_of(example)) for example in for_inputs]
+        queries = (
+            None if for_inputs is None else [Query(inputs_of(narrowed(example, student))) for example in for_inputs]
+        )
         for query in queries or ():
             check_question(query.inputs)
+        for example in candidates.examples.values() if self.metric is correct else ():
+            require_label(student, example)
+        direct = {name for entry in candidates.entries[:1] for name in gets_own_inputs(student, entry)}
+        verifies = teacher is not None or self.metric is not correct
         tutor = Tutor(student, teacher, self.metric, self.attempts, self.min_correct, self.seed, candidates.examples)
         failures: Failures = {}
         with paid_run(self.num_threads, self.max_cost, self.batch, self.progress) as run:
@@ -98,13 +112,15 @@ class BootstrapVerifiedCoT(Teleprompter):
                 check_batchable(tutor.program, tutor.lm)
             try:
                 for name, knn in retrievers.items():
-                    failures |= self._fill(knn, name, compiled, candidates, tutor, run, on_demand=queries is not None)
+                    unaided = name in direct and is_its_own_demo(knn, candidates.entries[0], verifies=verifies)
+                    self._stock(knn, name, candidates, None if unaided else tutor, on_demand=queries is not None)
+                    failures |= self._fill(knn, run, embeds_first=name in direct or queries is not None)
                 failures |= extend(compiled, queries or (), run)
                 for error in failures.values():
                     error.add_note(f"{len(failures):,} training questions failed. Run it again to complete them.")
                     raise error
-            except (dspy.LMError, RuntimeError) as error:
-                error.program = compiled  # type: ignore[union-attr]
+            except Exception as error:
+                error.program = compiled  # type: ignore[attr-defined]
                 raise
             finally:
                 self.spent = run.spent
@@ -114,32 +130,32 @@ class BootstrapVerifiedCoT(Teleprompter):
                 print(f"Demos: {knn.pool.report}.", file=sys.stderr)
         return compiled
 
-    def _fill(
-        self, knn: KNNDemos, name: str, student: dspy.Module, found: Candidates, tutor: Tutor, run: Run, on_demand: bool
-    ) -> Failures:
-        before = knn.pool
+    def _stock(self, knn: KNNDemos, name: str, found: Candidates, tutor: Tutor | None, *, on_demand: bool) -> None:
+        """Give `knn` a pool of the candidates: untried, or with no tutor as their own demos."""
         pool = Pool(
             embedder=knn.embedding.identity(),
             embedded_fields=knn.retrieval.fields,
             repeated=found.repeated,
             conflicting=found.conflicting,
+            examples=tuple(found.examples.values()),
         )
-        if any(needs_no_model(knn, entry) for entry in found.entries[:1]):
+        if tutor is None:
             ((slot, predictor),) = knn.own_predictors().items()
             entries = [labelled(entry, slot, list(predictor.signature.fields), self.seed) for entry in found.entries]
         else:
             pool = replace(pool, recipe=tutor.recipe, on_demand=on_demand, tutor=partial(tutor.teach, name))
             entries = found.entries
-        knn.pool = replace(pool, entries=_carried_over(entries, before, pool))
-        # A part inside the user's own module may be asked something else than the example, so it is embedded after.
-        embeds_first = on_demand or not knn.pool.has_untried or _gets_own_inputs(student, knn)
+        knn.pool = replace(pool, entries=_carried_over(entries, knn.pool, pool))
+
+    def _fill(self, knn: KNNDemos, run: Run, *, embeds_first: bool) -> Failures:
+        """A part that is asked something other than the example can be embedded only once that is known."""
         if embeds_first:
             self._embed(knn)
         else:
             knn.embedding(["A failing embedder should fail before any call is paid for."])
         try:
-            untried = [entry for entry in knn.pool.entries if entry.status == "untried" and not on_demand]
-            return try_entries(knn, untried, pool.tutor, run)
+            untried = [entry for entry in knn.pool.entries if entry.status == "untried" and not knn.pool.on_demand]
+            return try_entries(knn, untried, knn.pool.tutor, run)
         finally:
             if not embeds_first:
                 self._embed(knn)
@@ -151,12 +167,6 @@ class BootstrapVerifiedCoT(Teleprompter):
         knn.pool = replace(knn.pool, vectors=knn.embedding(texts, progress=self.progress))
 
 
-def _gets_own_inputs(student: dspy.Module, knn: KNNDemos) -> bool:
-    while isinstance(student, Wrapper) and student is not knn:
-        student = student.module
-    return student is knn
-
-
 def _carried_over(entries: list[Entry], before: Pool, pool: Pool) -> tuple[Entry, ...]:
     """Removals always stand, and earlier outcomes do if the same recipe would give them again."""
     earlier, same_recipe = before.tried(), bool(pool.recipe) and before.recipe == pool.recipe
@@ -165,6 +175,13 @@ def _carried_over(entries: list[Entry], before: Pool, pool: Pool) -> tuple[Entry
         old = earlier.get(entry.id)
         if old and old.status == "removed":
             return replace(entry, status="removed", demos={})
-        return old if old and same_recipe and (old.inputs, old.labels) == (entry.inputs, entry.labels) else entry
+        return (
+            old
+            if old
+            and old.status != "refused"
+            and same_recipe
+            and (old.inputs, old.labels) == (entry.inputs, entry.labels)
+            else entry
+        )
 
     return tuple(map(carry, entries))

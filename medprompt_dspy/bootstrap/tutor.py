@@ -11,6 +11,7 @@ from medprompt_dspy.choices.letters import LETTERS, options_in
 from medprompt_dspy.choices.reading import read_answer
 from medprompt_dspy.choices.signature import inputs_of
 from medprompt_dspy.lm.description import describe_code, describe_models, describe_prompts
+from medprompt_dspy.lm.faults import is_refusal
 from medprompt_dspy.lm.gateway import gated
 from medprompt_dspy.lm.predictor import adopt
 from medprompt_dspy.lm.scope import Teaching, noted, within
@@ -59,7 +60,7 @@ class Tutor:
         self._shuffler = None if find(self.program, ShuffleVote) else ShuffleVote(self.program)
         self._lessons: dict[str, tuple[str, dict[str, Entry]]] = {}
         with dspy.context(**self._settings):
-            models = describe_models(self.program, servers=False)
+            models = describe_models(self.program)
             pools = [knn.pool.fingerprint for knn in find(self.program, KNNDemos).values() if knn.k]
             made_by = (models, describe_prompts(self.program), describe_code(self.program), pools)
             fields = [[list(each.fields) for each in slots.values()] for slots in self._signatures.values()]
@@ -90,6 +91,10 @@ class Tutor:
                 prediction = self._attempt(example, attempt, trace, log)
             except (NoAnswerError, dspy.AdapterParseError):
                 pass
+            except dspy.LMError as error:
+                if not is_refusal(error):
+                    raise
+                status = "refused"
             else:
                 status = "wrong"
                 if score_of(self._metric(example, prediction, trace)) > 0:

@@ -7,9 +7,14 @@ from enum import Enum, auto
 
 from medprompt_dspy.choices.letters import letter_position
 
-_MARKUP = re.compile(r"\\(?:boxed|text(?:bf|it|rm)?|math(?:bf|rm|it))|\\[()\[\]]|</?(?:b|i|em|strong)>|[*`${}\\]")
+_MARKUP = re.compile(
+    r"\\(?:boxed|text(?:bf|it|rm)?|math(?:bf|rm|it))|\\[()\[\]]"
+    r"|</?(?:b|i|em|strong)>|[*`${}\\✅✔✓👉➡\ufe0f]"
+)
+_FRACTION = re.compile(r"\\[dt]?frac\{(\w{1,20})\}\{(\w{1,20})\}")
+_LETTER_AFTER = re.compile(r" ?\((?:option )?([A-Z]{1,2})\)", re.IGNORECASE)
 _OPENING = re.compile(
-    r"(?:[\s:\"'“”‘’(\[<【「_#>—–]|-\s|(?:option|choice|letter|most likely|likely|probably|clearly|definitely"
+    r"(?:[\s:,\"'“”‘’(\[<【「_#>—–]|-\s|(?:option|choice|letter|most likely|likely|probably|clearly|obviously|definitely"
     r"|therefore|thus|then|actually|indeed|still)\b,?|选项|应该是|应为){0,40}",
     re.IGNORECASE,
 )
@@ -19,7 +24,8 @@ _CLOSING = re.compile(r"[ \"'”’)\]>】」_]{0,12}")
 _BEFORE_TEXT = re.compile(r"[ \"'“”’()\[\]】_.:,、—–-]{0,12}")
 _ENDS = re.compile(r"$|[\n;:!?)\]<>\"'”’(。】」、_—–]|[.,](?!\d)|- |[\u4e00-\u9fff]")
 _GOES_ON = re.compile(
-    r"(?:because|since|as|which|given|due|based|for|here|in this|and|or|but|so|is (?:the )?(?:correct|best|right))\b"
+    r"(?:because|since|as|which|given|due|based|for"
+    r"|with (?:high|some|reasonable)|here|in this|and|or|but|so|is (?:the )?(?:correct|best|right))\b"
     r"|[/&+]",
     re.IGNORECASE,
 )
@@ -44,7 +50,7 @@ class Unnamed(Enum):
 
 def tidy(text: str) -> str:
     """Text without Markdown, LaTeX, wide characters or doubled spaces."""
-    return re.sub(r"[^\S\n]+", " ", _MARKUP.sub("", unicodedata.normalize("NFKC", text)))
+    return re.sub(r"[^\S\n]+", " ", _MARKUP.sub("", _FRACTION.sub(r"\1/\2", unicodedata.normalize("NFKC", text))))
 
 
 def skip(pattern: re.Pattern[str], text: str) -> str:
@@ -66,7 +72,7 @@ class Namer:
         if found is None:
             return Unnamed.SPOILED if _DECLINES.match(skip(_OPENING, words)) else Unnamed.NOTHING
         position, rest = found
-        return Unnamed.SPOILED if rest.startswith("?") or self._offers_another(rest, position) else position
+        return Unnamed.SPOILED if re.match(r"\?| ?[/&+]", rest) or self._offers_another(rest, position) else position
 
     def is_only(self, line: str) -> bool:
         """Whether the line names an option and says nothing more."""
@@ -78,6 +84,10 @@ class Namer:
         opened = skip(_OPENING, words)
         by_letter = self._by_letter(opened)
         by_text = self._by_text(opened) or self._by_text(words.lstrip()) or self._by_text(skip(_ARTICLE, opened))
+        by_text = by_text or self._by_species(opened)
+        if by_text and (tag := _LETTER_AFTER.match(by_text[1])):
+            agrees = letter_position(tag[1], self.options) in (by_text[0], None)
+            by_text = by_text[0] if agrees else Unnamed.SPOILED, by_text[1][tag.end() :]
         # The reading that explains more wins: "C. difficile" is a text, and a bare "A" is a letter.
         if by_text and (by_letter is None or len(by_text[1]) < len(by_letter[1])):
             return by_text
@@ -119,6 +129,15 @@ class Namer:
         length, exact, position = max(matches)
         twins = sum(match[:2] == (length, exact) for match in matches)
         return position if twins == 1 else Unnamed.SPOILED, words[length:]
+
+    def _by_species(self, words: str) -> tuple[int | Unnamed, str] | None:
+        """Reads "E. coli" as the option "Escherichia coli", not as option E."""
+        short = re.match(r"([A-Z])\. ([a-z]{3,})", words)
+        spelt = short and re.compile(rf"{short[1]}[a-z]+ {short[2]}\b")
+        matches = [position for position, text in enumerate(self._texts) if spelt and spelt.match(text)]
+        return (
+            (matches[0] if len(matches) == 1 else Unnamed.SPOILED, words[short.end() :]) if short and matches else None
+        )
 
     @staticmethod
     def _stops(rest: str) -> bool:

@@ -32,7 +32,7 @@ _A_PAIR_ABOVE = re.compile(r"^(?:both|either|neither)\b.{0,12}\babove\b|以上[�
 
 _LETTER = r"[(\['\"]?(?<![a-z0-9])[a-z](?![a-z0-9])[)\]'\"]?"
 _NUMBER = r"\(?(?:\d|i{1,3}|iv)\)?"
-_JOINT = r" ?(?:,? ?(?:and|or|nor|plus|but not|&)|[,+/、和与及或]) ?"
+_JOINT = r" ?(?:,? ?(?:and|or|nor|plus|but not|then|followed by|&)|[,+/、和与及或]) ?"
 _LETTER_LIST = rf"{_LETTER}(?:{_JOINT}{_LETTER}){{1,9}}"
 _LEAD = rf"(?:(?:both|either|neither|only|all|none|of|except|same as|{_OTHERS}) |仅|只有|选项)"
 _TRAIL = rf"(?: ?(?:only|both|above|together|alone|are|is|{_VERDICT}|都|均|皆|不|对|是|正确|错误|项))"
@@ -41,7 +41,7 @@ _NAMES_LETTERS = re.compile(
     rf"|\b(?:both|either|neither) {_LETTER_LIST}(?![\w-]| (?:cell|lymph|wave|chain|band|antigen|vitamin))"
     rf"|(?:\b(?:options?|choices?|answers?|same as) |选项)(?!a [a-z]{{4}}){_LETTER}"
     r"|\([a-z]\),? (?:and|or|nor|&) \([a-z]\)"
-    rf"|^{_LETTER_LIST},? (?:are|but|because)\b"
+    rf"|^{_LETTER_LIST},? (?:are|but|because|depending|in|if|with|for)\b"
     rf"|\b(?:except|but not) {_LETTER}[ .]*$"
 )
 _NAMES_PLACES = re.compile(

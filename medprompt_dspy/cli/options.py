@@ -87,6 +87,7 @@ reading = together(
     click.option(
         "--key-format", type=click.Choice(["letter", "text", "0-based", "1-based"]), help="How keys are written."
     ),
+    click.option("--encoding", help="Of a text file.  [default: detected]"),
     click.option("--sheet", help="The sheet of a workbook."),
     click.option("--skip-invalid", is_flag=True, help="Leave out invalid rows, and list them."),
 )

@@ -1,5 +1,6 @@
 """`medprompt eval` and `medprompt ablate`."""
 
+from functools import partial
 from typing import Any
 
 import click
@@ -54,9 +55,12 @@ def evaluate(setup: Setup) -> None:
 @command
 def ablate(setup: Setup) -> None:
     """Measure what each technique adds on TEST, a file or a benchmark's name."""
+    from medprompt_dspy.evaluation.plan import Plan
+
     program, questions, trainset = _inputs(setup)
     if setup.dry_run:
-        say(_ablation_forecast(setup, program, questions, trainset))
+        forecast = partial(setup.forecast, questions=questions, trainset=trainset, **setup.given(*_SAMPLING))
+        say(Plan(program, setup.sweep_k, setup.sweep_votes).forecast(program, forecast))
         return
     program = _prepared(setup, program, trainset)
     _finish(setup, mp.ablate(program, questions, ks=setup.sweep_k, votes=setup.sweep_votes, **_run_options(setup)))
@@ -91,19 +95,6 @@ def _prepared(setup: Setup, program: Any, trainset: Any) -> Any:
 
 def _run_options(setup: Setup) -> dict[str, Any]:
     return setup.given("out", "leave_one_out", *_SAMPLING) | setup.run_options()
-
-
-def _ablation_forecast(setup: Setup, program: Any, questions: Any, trainset: Any) -> Any:
-    from medprompt_dspy.evaluation.ablation import Plan
-
-    # Fewer votes reuse the ballots of more, so each prompt is counted once.
-    plan = Plan(program, setup.sweep_k, setup.sweep_votes)
-    most_votes = {variant._replace(votes=0): variant for variant in reversed(plan.variants)}
-    forecasts = []
-    for variant in most_votes.values():
-        program.k, program.votes, program.predictor.reasoning = variant.k, variant.votes, variant.reasoning
-        forecasts.append(setup.forecast(program, questions, trainset, **setup.given(*_SAMPLING)))
-    return sum(forecasts[1:], forecasts[0])
 
 
 def _finish(setup: Setup, result: Any) -> None:

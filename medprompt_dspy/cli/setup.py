@@ -115,7 +115,9 @@ class Setup:
                 )
             return self.embedder
         name = self.embedder if self.embedder.startswith(("openai/", "azure/")) else f"openai/{self.embedder}"
-        key = {} if name.startswith("azure/") or os.environ.get("OPENAI_API_KEY") else {"api_key": "none"}
+        # As with --model, only an openai/ name is sent OpenAI's key.
+        has_key = name == self.embedder and (name.startswith("azure/") or os.environ.get("OPENAI_API_KEY"))
+        key = {} if has_key else {"api_key": "none"}
         return dspy.Embedder(name, api_base=self.embedder_api_base, max_retries=6, **key)
 
     def program(self) -> Any:
@@ -149,7 +151,10 @@ class Setup:
     def questions(self, source: str | Path, **options: Any) -> Any:
         columns = {role: name.split(",") if role == "options" else name for role, name in self.columns.items()}
         return mp.load_questions(
-            source, columns=columns, **self.given("data_dir", "key_format", "sheet", "skip_invalid"), **options
+            source,
+            columns=columns,
+            **self.given("data_dir", "key_format", "sheet", "encoding", "skip_invalid"),
+            **options,
         )
 
 

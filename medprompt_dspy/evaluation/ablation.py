@@ -1,24 +1,28 @@
 """`ablate`: what each of Medprompt's techniques adds, and at what cost."""
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from functools import cached_property
-from itertools import combinations
+from functools import cached_property, partial
+from operator import call
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import dspy
 import numpy as np
 
 from medprompt_dspy.bootstrap.candidates import gather
 from medprompt_dspy.bootstrap.teleprompter import BootstrapVerifiedCoT
-from medprompt_dspy.evaluation.evaluating import check_before_paying, describe, score
-from medprompt_dspy.evaluation.folder import RUN_FORMAT, opened
+from medprompt_dspy.evaluation.evaluating import answerer, check_before_paying, describe, extend_pools, score
+from medprompt_dspy.evaluation.folder import RUN_FORMAT, opened, was_final
+from medprompt_dspy.evaluation.plan import Plan
 from medprompt_dspy.evaluation.report.page import inline, render
 from medprompt_dspy.evaluation.result import Evaluation, versions
-from medprompt_dspy.evaluation.sampling import as_examples, choose
+from medprompt_dspy.evaluation.sampling import Sample, as_examples, choose
 from medprompt_dspy.evaluation.statistics import Comparison, paired, shapley
-from medprompt_dspy.evaluation.variants import NearestLabel, Variant, Variants
-from medprompt_dspy.lm.run import paid_run
+from medprompt_dspy.evaluation.variants import NearestLabel, Variants
+from medprompt_dspy.lm.batch import check_batchable
+from medprompt_dspy.lm.run import Run, paid_run
 from medprompt_dspy.lm.usage import Usage
 from medprompt_dspy.medprompt import Medprompt
 from medprompt_dspy.metric import Metric, correct
@@ -29,36 +33,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 CONTROL = "nearest-label"
-REASONING, NEAREST, VOTE = "reasoning", "nearest neighbours", "shuffled vote"
-_SWEPT_BY_DEFAULT = (1, 3)
-
-
-class Plan:
-    """The configurations to run. A technique that the program itself leaves out isn't tried."""
-
-    def __init__(self, program: Medprompt, ks: Sequence[int] | None, votes: Sequence[int] | None) -> None:
-        if not isinstance(program, Medprompt) or not program.k:
-            raise ValueError("ablate needs an mp.Medprompt with k above zero.")
-        k, reasons = program.k, program.predictor.reasoning
-        self.techniques = [REASONING] * reasons + [NEAREST] + [VOTE] * (program.votes > 1)
-        subsets = (each for size in range(4) for each in combinations(self.techniques, size))
-        self.subsets = {
-            frozenset(each): Variant(k, REASONING in each, NEAREST in each, program.votes if VOTE in each else 1)
-            for each in subsets
-        }
-        self.ladder = {"zero-shot": Variant(0, False, False, 1), "random few-shot": self.subsets[frozenset()]}
-        for step, technique in enumerate(self.techniques, 1):
-            self.ladder[f"+ {technique}"] = self.subsets[frozenset(self.techniques[:step])]
-        self.whole = self.subsets[frozenset(self.techniques)]
-        ks, votes = _swept(ks, k), _swept(votes, program.votes)
-        self.sweep = [Variant(each_k, reasons, bool(each_k), each) for each_k in ks for each in votes]
-        # The most votes first: fewer are then among the ballots already cast, and a batch needs fewer rounds.
-        variants = dict.fromkeys([*self.ladder.values(), *self.subsets.values(), *self.sweep])
-        self.variants = sorted(variants, key=lambda variant: -variant.votes)
-
-
-def _swept(given: Sequence[int] | None, own: int) -> list[int]:
-    return sorted({own, *([each for each in _SWEPT_BY_DEFAULT if each < own] if given is None else given)})
 
 
 @dataclass(repr=False, eq=False)
@@ -182,15 +156,18 @@ def ablate(
     Example:
         >>> print(mp.ablate(mp.Medprompt(), "medqa", trainset=train, limit=200, out="runs/ablation"))
     """
-    plan, sample = Plan(program, ks, votes), choose(as_examples(questions), **sampling)
+    plan, examples = Plan(program, ks, votes), as_examples(questions, program)
+    sampling["final"] = sampling.get("final") or was_final(out)
     with paid_run(num_threads, max_cost, batch, progress) as run:
         variants = Variants(_compiled(program, trainset, metric, progress))
-        metric = metric or correct
+        metric, sample = metric or correct, choose(examples, variants.program.pool.examples, **sampling)
         check_before_paying(variants.program, sample, metric, leave_one_out)
         programs = {variant.name: variants.build(variant) for variant in plan.variants}
         settings = {"ablation": version_of(metric), **describe(variants.program), **sample.settings}
         with opened(out, settings) as folder:
             try:
+                if run.batch:
+                    _ask_together(list(programs.values()), sample, run)
                 results = {
                     name: score(
                         each,
@@ -212,13 +189,22 @@ def ablate(
     return ablation
 
 
+def _ask_together(programs: list[Medprompt], sample: Sample, run: Run) -> None:
+    """Put every configuration's calls in the same batch rounds. Scoring then finds their replies stored."""
+    check_batchable(programs[0], dspy.settings.lm)
+    for program in sorted(programs, key=lambda each: -each.k):
+        extend_pools(program, sample.items, run, None)
+    tasks = [partial(answer, (item, 0)) for answer in map(answerer, programs) for item in sample.items]
+    deque(run.map(call, tasks, "Batching"), maxlen=0)
+
+
 def _compiled(program: Medprompt, trainset: Any, metric: Metric | None, progress: bool) -> Medprompt:
     if not program.pool.entries:
         if trainset is None:
             raise ValueError("ablate needs a compiled program, or a trainset.")
         teleprompter = BootstrapVerifiedCoT(metric, seed=program.seed, progress=progress)
-        return teleprompter.compile(program, trainset=as_examples(trainset), for_inputs=[])
+        return teleprompter.compile(program, trainset=as_examples(trainset, program), for_inputs=[])
     pooled = {entry.id for entry in program.pool.entries}
-    if trainset is not None and pooled != gather(as_examples(trainset), program).examples.keys():
+    if trainset is not None and pooled != gather(as_examples(trainset, program), program).examples.keys():
         raise ValueError("The program was compiled on other examples than trainset: pass only one of the two.")
     return program

@@ -3,8 +3,6 @@
 import warnings
 from typing import Any, TypeVar
 
-import dspy
-
 from medprompt_dspy.choices.identity import copy_key, headline, stem_key
 from medprompt_dspy.evaluation.evaluating import score
 from medprompt_dspy.evaluation.sampling import as_examples, choose
@@ -17,7 +15,7 @@ from medprompt_dspy.support.text import shorten
 from medprompt_dspy.voting.calibration import Calibration, CalibrationError
 from medprompt_dspy.voting.shuffle_vote import ShuffleVote
 
-M = TypeVar("M", bound=dspy.Module)
+M = TypeVar("M", bound=ShuffleVote)
 
 
 def calibrate(
@@ -38,7 +36,7 @@ def calibrate(
     that is out of reach, it warns, and `calibration.max_error` is the lowest error that can be promised.
 
     Args:
-        program: A program with one `ShuffleVote`.
+        program: A `Medprompt`, or a `ShuffleVote` around any program.
         valset: Labelled questions that aren't in the pool.
         metric, num_threads, max_cost, batch, progress: As in `evaluate`. A score under 1 counts as an error.
 
@@ -48,12 +46,11 @@ def calibrate(
     """
     if not (0 < max_error < 1 and 0 < probability < 1):
         raise ValueError(f"max_error and probability must be between 0 and 1, not {max_error} and {probability}.")
+    if not isinstance(program, ShuffleVote):
+        raise ValueError("calibrate needs a Medprompt or a ShuffleVote: put the vote around the whole program.")
     calibrated = copy_of(program)
-    votes = list(find(calibrated, ShuffleVote).values())
-    if len(votes) != 1:
-        raise ValueError(f"calibrate needs a program with one ShuffleVote, and this one has {len(votes)}.")
-    votes[0].calibration = None
-    sample = choose(as_examples(valset))
+    calibrated.calibration = None
+    sample = choose(as_examples(valset, program), eyes_off=False)
     # A copy would count as fresh evidence.
     sample = sample._replace(items=list({copy_key(item.inputs): item for item in sample.items}.values()))
     pooled = {stem_key(entry.inputs) for knn in find(calibrated, KNNDemos).values() for entry in knn.pool.entries}
@@ -71,9 +68,9 @@ def calibrate(
         raise CalibrationError("No validation question was answered by a single vote.")
     margins, right = zip(*voted, strict=True)
     fitted = Calibration.fit(
-        margins, right, max_error=max_error, probability=probability, conditions=votes[0].conditions()
+        margins, right, max_error=max_error, probability=probability, conditions=calibrated.conditions()
     )
     if fitted.max_error > max_error:
         warnings.warn(str(fitted), stacklevel=2)
-    votes[0].calibration = fitted
+    calibrated.calibration = fitted
     return calibrated

@@ -7,11 +7,10 @@ from typing import Any
 
 import dspy
 
+from medprompt_dspy.bootstrap.candidates import require_label
 from medprompt_dspy.bootstrap.extension import Query, extend
 from medprompt_dspy.choices.identity import copy_key
-from medprompt_dspy.choices.letters import label_position, options_in
-from medprompt_dspy.choices.signature import answer_fields
-from medprompt_dspy.evaluation.folder import RunFolder, opened
+from medprompt_dspy.evaluation.folder import RunFolder, opened, was_final
 from medprompt_dspy.evaluation.records import Record, record_of
 from medprompt_dspy.evaluation.result import Evaluation
 from medprompt_dspy.evaluation.sampling import Item, Sample, as_examples, choose, require_column
@@ -23,13 +22,13 @@ from medprompt_dspy.lm.route import explain
 from medprompt_dspy.lm.run import Run, paid_run
 from medprompt_dspy.lm.scope import within
 from medprompt_dspy.lm.usage import total
-from medprompt_dspy.metric import Metric, correct, label_of, score_of
+from medprompt_dspy.metric import Metric, correct, score_of
 from medprompt_dspy.retrieval.embedding import EmbedderError
 from medprompt_dspy.retrieval.knn_demos import KNNDemos
 from medprompt_dspy.retrieval.lookup import PoolError
 from medprompt_dspy.support.digests import version_of
 from medprompt_dspy.support.limits import MAX_VOTES, require_count
-from medprompt_dspy.support.module import find, innermost
+from medprompt_dspy.support.module import find
 from medprompt_dspy.voting.ballot import NoAnswerError
 from medprompt_dspy.voting.calibration import CalibrationError
 from medprompt_dspy.voting.shuffle_vote import ShuffleVote
@@ -81,10 +80,14 @@ def evaluate(
         >>> result.accuracy, result.interval
     """
     require_count("repeats", repeats, 1, MAX_VOTES)
-    examples, by = as_examples(questions), [by] if isinstance(by, str) else list(by)
+    examples, by = as_examples(questions, program), [by] if isinstance(by, str) else list(by)
     for column in by:
         require_column(examples, column)
-    sample = choose(examples, limit=limit, sample_seed=sample_seed, group=group, eyes_off=eyes_off, final=final)
+    trainset = [example for knn in find(program, KNNDemos).values() for example in knn.pool.examples]
+    final = final or was_final(out)
+    sample = choose(
+        examples, trainset, limit=limit, sample_seed=sample_seed, group=group, eyes_off=eyes_off, final=final
+    )
     with paid_run(num_threads, max_cost, batch, progress) as run:
         return score(program, sample, run, metric or correct, out, repeats=repeats, by=by, leave_one_out=leave_one_out)
 
@@ -146,17 +149,15 @@ def score(
             done[item.id, repeat] = record
             if folder:
                 folder.append(record)
-        # Once the held-out part has been seen, it stays in the folder's results.
-        items = sample.items + [item for item in sample.held_out if (item.id, 0) in done]
         result = Evaluation(
-            records=[done[key] for repeat in range(repeats) for item in items if (key := (item.id, repeat)) in done],
+            records=[done[item.id, repeat] for repeat in range(repeats) for item in sample.items],
             settings=settings,
             compile_cost=total(knn.pool.report.usage for knn in find(program, KNNDemos).values() if knn.k),
             spent=run.spent - spent_before,
-            held_out=len(sample.items) + len(sample.held_out) - len(items),
-            metadata={item.id: dict(item.example.items()) for item in items},
-            by=tuple(by),
+            held_out=sample.held_out,
+            metadata={item.id: dict(item.example.items()) for item in sample.items},
         )
+        result.by = {column: result.accuracy_by(column) for column in by}
         if folder:
             result.write(folder)
     return result
@@ -199,17 +200,11 @@ def _note_failure(record: Record, error: Exception, program: dspy.Module) -> Non
 
 
 def check_before_paying(program: dspy.Module, sample: Sample, metric: Metric, leave_one_out: bool) -> None:
-    if not isinstance(program, dspy.Module):
-        raise TypeError(f"The program must be a dspy.Module, not {type(program).__name__}.")
     if program.predictors() and None in models_of(program):
         raise ValueError("No model is set: call dspy.configure(lm=dspy.LM(...)) first.")
-    predictor = innermost(program)
     for number, item in enumerate(sample.items if metric is correct else (), 1):
         try:
-            if options := options_in(item.inputs):
-                label_position(label_of(item.example, "answer"), options)
-            elif isinstance(predictor, dspy.Predict) and len(fields := answer_fields(predictor.signature)) == 1:
-                label_of(item.example, fields[0])
+            require_label(program, item.example)
         except ValueError as error:
             raise ValueError(f"Question {number}: {error}") from error
     for knn in find(program, KNNDemos).values():

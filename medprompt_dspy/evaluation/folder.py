@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 from pydantic import TypeAdapter, ValidationError
 
 from medprompt_dspy.evaluation.records import RECORD, Record
+from medprompt_dspy.evaluation.sampling import EYES_OFF
 from medprompt_dspy.retrieval.knn_demos import KNNDemos
 from medprompt_dspy.retrieval.pool import Entry
 from medprompt_dspy.support.digests import jsonable
@@ -81,6 +82,13 @@ class RunFolder:
         tried = {name: knn.pool.tried() for name, knn in find(program, KNNDemos).items() if knn.pool.on_demand}
         if any(tried.values()):
             write_whole(self.path / "demos.json", _DEMOS.dump_json(tried))
+
+
+def was_final(out: str | Path | None) -> bool:
+    """Whether a final run was completed here. Its held-out part has been seen, so it stays in the results."""
+    if out is None or not Path(out, "summary.json").exists():
+        return False
+    return EYES_OFF in RunFolder(Path(out)).read_json("summary.json").get("parts", ())
 
 
 @contextmanager

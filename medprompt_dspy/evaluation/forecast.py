@@ -31,14 +31,16 @@ class Forecast:
 
     compile: Usage
     answer: Usage
-    high: Usage
+    compile_high: Usage
+    answer_high: Usage
+
+    @property
+    def high(self) -> Usage:
+        return self.compile_high + self.answer_high
 
     @property
     def expected(self) -> Usage:
         return self.compile + self.answer
-
-    def __add__(self, other: "Forecast") -> "Forecast":
-        return Forecast(self.compile + other.compile, self.answer + other.answer, self.high + other.high)
 
     def __str__(self) -> str:
         return (
@@ -72,9 +74,11 @@ def estimate(
     lm = program.predictor.lm or dspy.settings.lm
     if lm is None:
         raise ValueError("No model is set: call dspy.configure(lm=dspy.LM(...)) first.")
-    asked = [] if questions is None else [item.inputs for item in choose(as_examples(questions), **sampling).items]
+    asked = (
+        [] if questions is None else [item.inputs for item in choose(as_examples(questions, program), **sampling).items]
+    )
     entries: Sequence[Entry] = (
-        program.pool.entries if trainset is None else gather(as_examples(trainset), program).entries
+        program.pool.entries if trainset is None else gather(as_examples(trainset, program), program).entries
     )
     reasons, k = program.predictor.reasoning, min(program.k, len(entries))
     reply = min(REASONED_TOKENS if reasons else DIRECT_TOKENS, lm.kwargs.get("max_tokens") or math.inf)
@@ -98,7 +102,8 @@ def estimate(
     return Forecast(
         compile=usage(teacher or lm, needed * tries, instructions + example),
         answer=usage(lm, runs * ballots, prompt, runs * (ballots - 1) * prefix * reused),
-        high=usage(teacher or lm, most * attempts, instructions + example) + usage(lm, runs * program.votes, prompt),
+        compile_high=usage(teacher or lm, most * attempts, instructions + example),
+        answer_high=usage(lm, runs * program.votes, prompt),
     )
 
 

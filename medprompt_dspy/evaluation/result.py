@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from medprompt_dspy.choices.identity import as_text, headline
 from medprompt_dspy.evaluation import breakdowns
-from medprompt_dspy.evaluation.folder import RUN_FORMAT, RunFolder
+from medprompt_dspy.evaluation.folder import RUN_FORMAT, RunFolder, RunFolderError
 from medprompt_dspy.evaluation.records import Record
 from medprompt_dspy.evaluation.report.page import inline, render
 from medprompt_dspy.evaluation.statistics import Comparison, Estimate, paired
@@ -45,14 +45,19 @@ class Evaluation:
     spent: Usage
     held_out: int = 0
     metadata: dict[str, dict[str, Any]] = field(default_factory=dict)
-    by: tuple[str, ...] = ()
+    by: dict[str, dict[str, Estimate]] = field(default_factory=dict)
 
     @classmethod
     def load(cls, out: str | Path) -> Self:
         """Open a finished run's folder."""
         folder = RunFolder(Path(out))
         settings, summary = folder.settings(), folder.read_json("summary.json")
-        return cls(folder.records(), settings, Usage(**summary["cost"]["compile"]), Usage(), summary["held_out"])
+        # A final run that was interrupted has left records that the summary doesn't cover yet.
+        records = [each for each in folder.records() if each.part is None or each.part in summary["parts"]]
+        if len(records) != summary["questions"] * settings["repeats"]:
+            raise RunFolderError(f"The run in {out} is unfinished: run it again first.")
+        by = {column: {name: Estimate(**each) for name, each in rows.items()} for column, rows in summary["by"].items()}
+        return cls(records, settings, Usage(**summary["cost"]["compile"]), Usage(), summary["held_out"], by=by)
 
     @cached_property
     def estimate(self) -> Estimate:
@@ -80,6 +85,10 @@ class Evaluation:
         return total(record.usage for record in self.records)
 
     def accuracy_by(self, column: str) -> dict[str, Estimate]:
+        if column in self.by:
+            return self.by[column]
+        if not any(column in each for each in self.metadata.values()):
+            raise ValueError(f"There is no column {column!r} here. A folder keeps none: run it again with by=.")
         return breakdowns.accuracy_by(
             self.records, lambda each: as_text(self.metadata[each.id].get(column)) or "(blank)"
         )
@@ -147,7 +156,7 @@ class Evaluation:
             "without_near_copies": breakdowns.accuracy_of(clean) if clean else None,
             "cost": {"configuration": self.cost, "compile": self.compile_cost, "spent": self.spent},
             "parts": dict(reversed(breakdowns.accuracy_by(records, lambda record: record.part).items())),
-            "by": {column: self.accuracy_by(column) for column in self.by},
+            "by": self.by,
             "repeats": {"accuracies": repeats, "standard_deviation": statistics.stdev(repeats)}
             if repeats[1:]
             else None,

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import dspy
 
+from medprompt_dspy.bootstrap.candidates import narrowed
 from medprompt_dspy.choices.identity import as_text, stem_key
 from medprompt_dspy.choices.letters import check_question
 from medprompt_dspy.choices.signature import inputs_of
@@ -29,16 +30,18 @@ class Item(NamedTuple):
 
 class Sample(NamedTuple):
     items: list[Item]
-    held_out: list[Item]  # Eyes-off, and waiting for the final run.
+    held_out: int  # Eyes-off, and waiting for the final run.
     settings: dict[str, Any]
 
 
-def as_examples(questions: Any) -> list[dspy.Example]:
-    if isinstance(questions, list | tuple) and all(isinstance(each, dspy.Example) for each in questions):
-        if not questions:
-            raise ValueError("There are no questions.")
-        return list(questions)
-    return load_questions(questions)
+def as_examples(questions: Any, program: dspy.Module) -> list[dspy.Example]:
+    if not isinstance(program, dspy.Module):
+        raise TypeError(f"The program must be a dspy.Module, not {type(program).__name__}.")
+    if not (isinstance(questions, list | tuple) and all(isinstance(each, dspy.Example) for each in questions)):
+        questions = load_questions(questions)
+    if not questions:
+        raise ValueError("There are no questions.")
+    return [narrowed(example, program) for example in questions]
 
 
 def is_eyes_off(inputs: dict[str, Any]) -> bool:
@@ -52,6 +55,7 @@ def require_column(examples: Sequence[dspy.Example], column: str) -> None:
 
 def choose(
     examples: list[dspy.Example],
+    trainset: Sequence[dspy.Example] = (),
     *,
     limit: int | None = None,
     sample_seed: int = 0,
@@ -62,7 +66,7 @@ def choose(
     benchmarks = sorted({example.get(BENCHMARK_FIELD) for example in examples} - {None})
     splits = bool(benchmarks or final) if eyes_off is None else eyes_off
     contents = [digest(dict(example.items())) for example in examples]
-    items = _items(examples, contents, group, splits)
+    items = _items(examples, trainset, contents, group, splits)
     if limit is not None:
         require_count("limit", limit, 1, 10**9)
         # The sample is a prefix of one seeded order, so the final run adds eyes-off questions at the same rate.
@@ -81,10 +85,12 @@ def choose(
         "group": group,
         "eyes_off": splits,
     }
-    return Sample(scored, [item for item in items if not final and item.part == EYES_OFF], settings)
+    return Sample(scored, len(items) - len(scored), settings)
 
 
-def _items(examples: list[dspy.Example], contents: list[str], group: str | None, splits: bool) -> list[Item]:
+def _items(
+    examples: list[dspy.Example], trainset: Sequence[dspy.Example], contents: list[str], group: str | None, splits: bool
+) -> list[Item]:
     inputs = [inputs_of(example) for example in examples]
     for number, each in enumerate(inputs, 1):
         try:
@@ -93,11 +99,12 @@ def _items(examples: list[dspy.Example], contents: list[str], group: str | None,
             raise ValueError(f"Question {number}: {error}") from error
     if group:
         require_column(examples, group)
-    groups = [None if not group or is_blank(each.get(group)) else as_text(each[group]).strip() for each in examples]
+    everyone = [*examples, *trainset] if group else examples
+    groups = [None if not group or is_blank(each.get(group)) else as_text(each[group]).strip() for each in everyone]
     members = defaultdict(set)
-    for name, each in zip(groups, inputs, strict=True):
+    for name, each in zip(groups, everyone, strict=True):
         if name is not None:
-            members[name].add(stem_key(each))
+            members[name].add(stem_key(inputs_of(each)))
     siblings = {name: frozenset(stems) for name, stems in members.items()}
     # Copies of a question are numbered by their contents, so an id doesn't depend on the order of the file.
     seen: Counter[str] = Counter()

@@ -13,8 +13,9 @@ from dspy import lm15
 
 from medprompt_dspy.lm import store
 from medprompt_dspy.lm.batch_service import BatchService
+from medprompt_dspy.lm.budget import Budget
 from medprompt_dspy.lm.route import Route, route_of
-from medprompt_dspy.lm.usage import Reply, Usage, usage_of
+from medprompt_dspy.lm.usage import Reply
 from medprompt_dspy.support.files import cache_folder
 
 SUBMISSIONS = 3
@@ -51,50 +52,23 @@ class BatchQueue:
         self._queued[route][key] = request
         raise Deferred
 
-    def flush(
-        self,
-        reserve: Callable[[Route, lm15.Request], float],
-        charge: Callable[[Usage], None],
-        say: Callable[[str], None],
-    ) -> None:
-        """Run one round: rejoin the jobs that hold queued calls, submit the rest, and store what comes back."""
+    def flush(self, budget: Budget, say: Callable[[str], None]) -> None:
+        """Run one round, and store what comes back. Jobs that already hold queued calls are rejoined first."""
         queued, self._queued = self._queued, defaultdict(dict)
         for route, requests in queued.items():
             with BatchService(route) as service:
-                jobs = service.jobs_holding(requests)
-                affordable = {}
-                try:
-                    # Jobs already submitted are owed whatever the budget, so they are collected first.
-                    for key in () if jobs else requests:
-                        reserve(route, requests[key])
-                        affordable[key] = requests[key]
-                except RuntimeError:
-                    if not affordable:
-                        raise
-                for job in jobs or service.submit(affordable):
-                    with service.finished(job, say) as results:
-                        for key, result in results:
-                            self._settle(route, key, requests.get(key), result, service, charge)
+                for job in service.jobs_holding(requests) or service.submit(budget.affordable(route, requests)):
+                    with service.finished(job, requests, say) as results:
+                        for key, result in results.items():
+                            self._settle(key, result, budget)
 
-    def _settle(
-        self,
-        route: Route,
-        key: str,
-        request: lm15.Request | None,
-        result: bytes | Exception,
-        service: BatchService,
-        charge: Callable[[Usage], None],
-    ) -> None:
+    def _settle(self, key: str, result: Reply | Exception, budget: Budget) -> None:
         if isinstance(result, Exception):
             self._submissions[key] += 1
             if not dspy.is_retryable_lm_error(result) or self._submissions[key] >= SUBMISSIONS:
                 self._errors[key] = result
             return
-        # A rejoined job may hold calls that this run hasn't asked for. They are paid for, so keep them too.
-        request = request or lm15.Request(model=route.model, messages=(lm15.Message.user("-"),))
-        response = service.parse(request, result)
-        reply = Reply(response, usage_of(route, request, response, batch=True))
-        store.keep(key, reply)
+        store.keep(key, result)
         if not store.is_on_disk(key):
             raise OSError("A batch reply couldn't be written to the cache: is the disk full? The job is kept.")
-        charge(reply.usage)
+        budget.settle(None, result.usage)

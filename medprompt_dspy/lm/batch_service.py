@@ -15,6 +15,7 @@ from filelock import FileLock
 
 from medprompt_dspy.lm.dspy_internals import HttpResponse, wrap_error
 from medprompt_dspy.lm.route import Route
+from medprompt_dspy.lm.usage import Reply, usage_of
 from medprompt_dspy.support.digests import digest
 from medprompt_dspy.support.files import cache_folder, write_whole
 
@@ -98,22 +99,24 @@ class BatchService:
             raise
 
     @contextmanager
-    def finished(self, job: Job, say: Callable[[str], None]) -> Iterator[list[tuple[str, bytes | Exception]]]:
+    def finished(
+        self, job: Job, requests: dict[str, lm15.Request], say: Callable[[str], None]
+    ) -> Iterator[dict[str, Reply | Exception]]:
         """Wait for a job and yield each call's result. Its files are deleted once the caller has stored them."""
         with FileLock(job.note.with_suffix(".lock")):
             if not job.note.exists():
-                yield []
+                yield {}
                 return
             batch = self._wait(job, say)
             outputs = [file for file in (batch.output_file_id, batch.error_file_id) if file]
             problems = "; ".join(problem.message or "" for problem in (batch.errors and batch.errors.data) or ())
             unanswered = dspy.LMServerError(f"Batch job {batch.id} ended as {batch.status}. {problems}".strip())
-            results: dict[str, bytes | Exception] = dict.fromkeys(job.keys, unanswered)
+            results: dict[str, Reply | Exception] = dict.fromkeys(job.keys, unanswered)
             for file in outputs:
                 # The service drops results after 30 days; those calls are then submitted again.
                 with suppress(self._openai.NotFoundError):
-                    results.update(self._results(self._client.files.content(file).content))
-            yield list(results.items())
+                    results.update(self._results(self._client.files.content(file).content, requests))
+            yield results
             self._forget(job, *outputs)
         if batch.status == "cancelled":
             raise RuntimeError(f"Batch job {batch.id} was cancelled. Its replies so far are kept.")
@@ -128,17 +131,25 @@ class BatchService:
             batch = self._client.batches.retrieve(batch.id)
         return batch
 
-    def _results(self, content: bytes) -> Iterator[tuple[str, bytes | Exception]]:
+    def _results(self, content: bytes, requests: dict[str, lm15.Request]) -> Iterator[tuple[str, Reply | Exception]]:
+        # A rejoined job may hold calls that this run hasn't asked for. They are paid for, so they are read too.
+        unasked = lm15.Request(model=self._route.model, messages=(lm15.Message.user("-"),))
         for line in map(json.loads, filter(bytes.strip, content.splitlines())):
             if response := line.get("response"):
-                status, body = response["status_code"], json.dumps(response["body"])
-                yield line["custom_id"], body.encode() if status == 200 else self._error(status, body)
+                request = replace(requests.get(line["custom_id"], unasked), model=self._route.model)
+                yield line["custom_id"], self._reply(request, response["status_code"], json.dumps(response["body"]))
+
+    def _reply(self, request: lm15.Request, status: int, body: str) -> Reply | Exception:
+        if status != 200:
+            return self._error(status, body)
+        try:
+            response = self._wire.parse_response(request, HttpResponse(status, "OK", [], body.encode()))
+        except lm15.LM15Error as error:
+            return wrap_error(error, model=self._route.model)
+        return Reply(response, usage_of(self._route, request, response, batch=True))
 
     def _error(self, status: int, body: str) -> Exception:
         return wrap_error(self._wire.normalize_error(status, body), model=self._route.model)
-
-    def parse(self, request: lm15.Request, body: bytes) -> lm15.Response:
-        return self._wire.parse_response(replace(request, model=self._route.model), HttpResponse(200, "OK", [], body))
 
     def _forget(self, job: Job, *outputs: str) -> None:
         for file in (job.upload, *outputs):

@@ -5,7 +5,7 @@ from typing import Any
 import dspy
 
 from medprompt_dspy.lm.route import describe_model, describe_server
-from medprompt_dspy.support.digests import digest, version_of
+from medprompt_dspy.support.digests import digest, simple_values, version_of
 from medprompt_dspy.support.module import Wrapper, find
 
 
@@ -15,8 +15,8 @@ def models_of(program: dspy.Module) -> list[dspy.BaseLM | None]:
     ]
 
 
-def describe_models(program: dspy.Module, *, servers: bool = True) -> list[dict[str, Any]]:
-    return [describe_model(lm) | ({"server": describe_server(lm)} if servers else {}) for lm in models_of(program)]
+def describe_models(program: dspy.Module) -> list[dict[str, Any]]:
+    return [describe_model(lm) | {"server": describe_server(lm)} for lm in models_of(program)]
 
 
 def describe_prompts(program: dspy.Module) -> dict[str, Any]:
@@ -37,13 +37,7 @@ def describe_prompts(program: dspy.Module) -> dict[str, Any]:
 def describe_code(program: dspy.Module) -> dict[str, Any]:
     """The user's own modules: their source and their simple attributes, hashed since one could be a key."""
     return {
-        name: f"{version_of(type(part))}:{digest(_simple_attributes(part))[:8]}"
+        name: f"{version_of(type(part))}:{digest(simple_values(vars(part)))[:8]}"
         for name, part in find(program, dspy.Module).items()
         if not isinstance(part, dspy.Predict | Wrapper)
-    }
-
-
-def _simple_attributes(module: dspy.Module) -> dict[str, Any]:
-    return {
-        name: value for name, value in vars(module).items() if isinstance(value, str | int | float) and name[0] != "_"
     }

@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import re
 import time
 from dataclasses import replace
 from functools import partial
@@ -15,6 +14,7 @@ from medprompt_dspy.choices.identity import search_text
 from medprompt_dspy.choices.letters import options_in
 from medprompt_dspy.lm import store
 from medprompt_dspy.lm.dspy_internals import CLIENT_KEYS, CallResult, build_request, candidate_calls
+from medprompt_dspy.lm.faults import is_overflow
 from medprompt_dspy.lm.hints import with_hints
 from medprompt_dspy.lm.route import Route, is_local, route_of
 from medprompt_dspy.lm.scope import Scope, current, note
@@ -23,8 +23,6 @@ from medprompt_dspy.support.steps import Step, Steps, adrive, blocking, drive
 
 ABOUT_ZERO = 0.05
 RESAMPLING_TEMPERATURE = 0.7
-# vLLM and llama.cpp report an overflow as any other bad request.
-_OVERFLOW = re.compile(r"context (?:length|size|window)|maximum (?:model )?length|prompt is too long", re.IGNORECASE)
 
 
 class Gateway:
@@ -90,7 +88,7 @@ def _complete(lm: dspy.BaseLM, request: lm15.Request, options: dict[str, Any]) -
                 run.batch.defer(key, route, request)
             reply = yield from _send(lm, route, request, client, scope)
         except dspy.LMInvalidRequestError as error:
-            if not isinstance(error, dspy.ContextWindowExceededError) and _OVERFLOW.search(error.message):
+            if is_overflow(error) and not isinstance(error, dspy.ContextWindowExceededError):
                 raise dspy.ContextWindowExceededError(model=lm.model, message=error.message) from error
             raise
         if stores:

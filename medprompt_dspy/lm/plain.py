@@ -89,16 +89,22 @@ class PlainAdapter(dspy.Adapter):
     def parse(self, signature: type[dspy.Signature], completion: str) -> dict[str, Any]:
         reply = without_thinking(completion).strip()
         reasoning, value = "", reply
-        if statement := re.fullmatch(r"(?is)(.*)\bthe answer is:?\s*(.*)", reply):
-            reasoning, value = re.sub(r"(?i)therefore, \Z", "", statement[1]).rstrip(), statement[2]
+        statements = (re.fullmatch(rf"(?is)(.*)\b{cue}\b:?\s*(.*)", reply) for cue in (CUE, "the answer is"))
+        if statement := next(filter(None, statements), None):
+            reasoning, value = statement[1].rstrip(), statement[2]
+            if ("answer is" in reasoning.lower().rpartition("\n")[2]) and CUE.lower() not in reply.lower():
+                # Two statements on a line, as in "The answer is 5. I hope the answer is helpful."
+                raise _unreadable(signature, completion)
         elif "reasoning" in signature.output_fields:
             raise _unreadable(signature, completion)
-        value = value.partition("\n")[0].strip().rstrip(".").strip("*` ")
+        value = re.sub(r"\$?\\boxed\{(.*)\}\$?", r"\1", value.partition("\n")[0]).strip().rstrip(".").strip("*` ")
         if not value:
             raise _unreadable(signature, completion)
         annotation = signature.output_fields[answer_fields(signature)[0]].annotation
         if annotation in (int, float):
-            value = re.sub(r"\$|,(?=\d{3}\b)", "", value)
+            value = re.sub(r"\$|,(?=\d{3}\b)|(?<=\d)(?:\.| (?!thousand|[mb]illion))[^\d]*$", "", value)
+        elif annotation is not str:
+            value = value.partition(". ")[0]
         try:
             known = (allowed for allowed in _allowed(annotation) if same_value(allowed, value))
             return _outputs(signature, reasoning, parse_value(next(known, value), annotation))

@@ -20,6 +20,8 @@ from medprompt_dspy.support.steps import Step, Steps, adrive, drive
 
 M = TypeVar("M", bound=dspy.Module)
 _PLAIN = PlainAdapter()
+# DSPy's default, less its second call in JSON: our reader takes an answer in any format.
+_XML_ONLY = dspy.XMLAdapter(use_native_function_calling=True, use_json_adapter_fallback=False)
 
 
 class ScopedPredict(dspy.Predict):
@@ -35,8 +37,9 @@ class ScopedPredict(dspy.Predict):
     async def aforward(self, **kwargs: Any) -> dspy.Prediction:
         return await adrive(self._steps(kwargs))
 
-    def adapter_settings(self) -> dict[str, Any]:
-        return {}
+    def choice_adapter(self) -> dspy.Adapter:
+        """The adapter for multiple choice, when the user has configured none."""
+        return _XML_ONLY
 
     def _steps(self, kwargs: dict[str, Any]) -> Steps[dspy.Prediction]:
         supply = current().demos
@@ -45,13 +48,15 @@ class ScopedPredict(dspy.Predict):
         learned = [_lettered(signature, demo) for demo in _other_than(kwargs, kwargs.pop("demos", self.demos))]
         lettered = is_multiple_choice(signature) and options_in(kwargs) is not None
         inputs = _lettered(signature, kwargs)
+        readable = lettered and answer_fields(signature) == ["answer"]
+        settings = {"adapter": self.choice_adapter()} if readable and dspy.settings.adapter is None else {}
         log: list[Any] = []
         while True:
             nearest = supply.demos_for(self.slot) if supply else []
             demos = learned + [_lettered(signature, demo) for demo in nearest]
             arguments = {**inputs, "signature": signature, "lm": lm, "config": config, "demos": demos}
             try:
-                with within(log=log, question=kwargs if lettered else None, settings=self.adapter_settings()):
+                with within(log=log, question=kwargs if lettered else None, settings=settings):
                     prediction = yield Step(
                         partial(super().forward, **arguments), partial(super().aforward, **arguments)
                     )
@@ -64,9 +69,10 @@ class ScopedPredict(dspy.Predict):
             except dspy.AdapterParseError as error:
                 # A reply that ignores an adapter's template may still state its answer.
                 replies = noted(log, Reply)
-                readable = lettered and answer_fields(signature) == ["answer"] and replies
-                outputs = readable and read_choice(
-                    signature, kwargs, error.lm_response, truncated=replies[-1].truncated
+                outputs = (
+                    readable
+                    and replies
+                    and read_choice(signature, kwargs, error.lm_response, truncated=replies[-1].truncated)
                 )
                 if not outputs:
                     if supply:
@@ -115,9 +121,8 @@ class Reasoner(ScopedPredict):
         elif self.reasoning and not wanted:
             self.signature = self.signature.delete("reasoning")
 
-    def adapter_settings(self) -> dict[str, Any]:
-        plain = dspy.settings.adapter is None and is_multiple_choice(self.signature)
-        return {"adapter": _PLAIN} if plain and fits_plain_prompt(self.signature) else {}
+    def choice_adapter(self) -> dspy.Adapter:
+        return _PLAIN if fits_plain_prompt(self.signature) else _XML_ONLY
 
     def load_state(self, state: dict[str, Any], *, allow_unsafe_lm_state: bool = False) -> ScopedPredict:
         with reading_saved_program():

@@ -1,4 +1,4 @@
-"""One paid run: its calls in flight, its budget, and what stops it."""
+"""One paid run: its calls in flight, its progress, and what stops it."""
 
 import logging
 import queue
@@ -13,32 +13,21 @@ from dspy import lm15
 from tqdm import tqdm
 
 from medprompt_dspy.lm.batch import BatchQueue, Deferred
+from medprompt_dspy.lm.budget import Budget, BudgetExceededError
+from medprompt_dspy.lm.faults import is_hopeless, is_refusal
 from medprompt_dspy.lm.route import Route
 from medprompt_dspy.lm.scope import current, noted, within
-from medprompt_dspy.lm.usage import Reply, Usage, priced, prompt_tokens
+from medprompt_dspy.lm.usage import Reply, Usage
 from medprompt_dspy.support.limits import MAX_THREADS, require_count
 from medprompt_dspy.support.steps import in_thread
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-_HOPELESS = (
-    dspy.LMAuthError,
-    dspy.LMBillingError,
-    dspy.LMConfigurationError,
-    dspy.LMUnsupportedModelError,
-    dspy.LMUnsupportedFeatureError,
-    ImportError,
-)
-_FAILURES_BEFORE_GIVING_UP = 8
-_FIRST_GUESS_OUTPUT_TOKENS = 400
+_FEWEST_FAILURES_TO_GIVE_UP = 16
 
 # A run counts its cut-off replies. DSPy's warning for each would bury the progress bar.
 logging.getLogger("dspy.clients.lm").addFilter(lambda line: not (current().run and "truncated" in str(line.msg)))
-
-
-class BudgetExceededError(RuntimeError):
-    """The next call could have taken the run past `max_cost`."""
 
 
 class _Halted(BaseException):
@@ -48,59 +37,39 @@ class _Halted(BaseException):
 class Run:
     def __init__(self, num_threads: int, max_cost: float | None, batch: bool, progress: bool) -> None:
         require_count("num_threads", num_threads, 1, MAX_THREADS)
-        if max_cost is not None and not max_cost >= 0:
-            raise ValueError(f"max_cost must be zero or more dollars, not {max_cost!r}.")
-        self.num_threads, self.max_cost, self.progress = num_threads, max_cost, progress
+        self.num_threads, self.progress = num_threads, progress
         self.batch = BatchQueue() if batch else None
-        self.spent = Usage()
         self.replies: dict[str, Reply] = {}
+        self._budget = Budget(max_cost)
         self._slots = threading.Semaphore(num_threads)
-        self._lock = threading.Lock()
-        self._reserved = 0.0
-        self._longest_output = 0
-        self._unreachable = 0
+        self._failures_in_a_row = 0
         self._stopped_by: BaseException | None = None
 
-    def admit(self, route: Route, request: lm15.Request) -> float:
+    @property
+    def spent(self) -> Usage:
+        return self._budget.spent
+
+    def stop(self, reason: BaseException) -> None:
+        self._stopped_by = self._stopped_by or reason
+
+    def admit(self, route: Route, request: lm15.Request) -> float | None:
         """Wait for a free slot, and set aside what the call may cost."""
         self._slots.acquire()
-        with self._lock:
-            try:
-                if self._stopped_by is None:
-                    return self._reserve(route, request)
-            except (BudgetExceededError, ValueError) as error:
-                self._stopped_by = error
+        reserved = None
+        try:
+            reserved = self._budget.reserve(route, request)
+        except (BudgetExceededError, ValueError) as error:
+            self.stop(error)
+        if self._stopped_by:
+            self.release(reserved, None, None)
+            raise _Halted
+        return reserved
+
+    def release(self, reserved: float | None, usage: Usage | None, error: Exception | None) -> None:
+        if error and is_hopeless(error):
+            self.stop(error)
+        self._budget.settle(reserved, usage)
         self._slots.release()
-        raise _Halted
-
-    def release(self, reserved: float, usage: Usage | None, error: Exception | None) -> None:
-        with self._lock:
-            self._reserved -= reserved
-            if usage:
-                self._charge(usage)
-            self._unreachable = self._unreachable + 1 if isinstance(error, dspy.LMTransportError) else 0
-            no_such_model = getattr(error, "status", None) == 404
-            if isinstance(error, _HOPELESS) or no_such_model or self._unreachable >= _FAILURES_BEFORE_GIVING_UP:
-                self._stopped_by = self._stopped_by or error
-        self._slots.release()
-
-    def _charge(self, usage: Usage) -> None:
-        self._longest_output = max(self._longest_output, usage.output_tokens)
-        self.spent += usage
-
-    def _reserve(self, route: Route, request: lm15.Request) -> float:
-        if self.max_cost is None:
-            return 0.0
-        output = self._longest_output or request.config.max_tokens or _FIRST_GUESS_OUTPUT_TOKENS
-        cost = priced(route, prompt_tokens(request.system, request.messages), 0, output, batch=bool(self.batch))
-        if cost is None or self.spent.dollars is None:
-            raise ValueError(f"max_cost can't be kept: what a call to {request.model} costs isn't known.")
-        if self.spent.dollars + self._reserved + cost > self.max_cost:
-            raise BudgetExceededError(
-                f"Stopped before passing the budget of ${self.max_cost:g}. Run it again to go on from here."
-            )
-        self._reserved += cost
-        return cost
 
     def map(
         self, work: Callable[[T], R], items: Sequence[T], label: str
@@ -110,24 +79,29 @@ class Run:
             while items:
                 deferred = []
                 for item, outcome, log in self._in_threads(work, items):
+                    self._watch(outcome)
                     if isinstance(outcome, Deferred):
                         deferred.append(item)
-                    elif not isinstance(outcome, BaseException) or (
-                        isinstance(outcome, Exception) and not self._stopped_by
-                    ):
+                    elif not (self._stopped_by and isinstance(outcome, BaseException)):
                         yield item, outcome, log
                         bar.set_postfix_str(f"{self.spent.calls:,} calls, {self.spent.price}", refresh=False)
                         bar.update()
                 if self._stopped_by:
                     raise self._stopped_by
                 if deferred and self.batch:
-                    self.batch.flush(self._reserve, self._charge, bar.set_postfix_str)
-                    self._reserved = 0.0
+                    self.batch.flush(self._budget, bar.set_postfix_str)
                 items = deferred
 
-    def _in_threads(
-        self, work: Callable[[T], R], items: Sequence[T]
-    ) -> Iterator[tuple[T, R | BaseException, list[Any]]]:
+    def _watch(self, outcome: Any) -> None:
+        """Stop a run in which nothing works. Failures finish last, so a streak must be longer than the workers."""
+        failed = isinstance(outcome, dspy.LMError) and not is_refusal(outcome)
+        self._failures_in_a_row = self._failures_in_a_row + 1 if failed else 0
+        too_many = self._failures_in_a_row > max(self.num_threads, _FEWEST_FAILURES_TO_GIVE_UP)
+        fatal = isinstance(outcome, BaseException) and not isinstance(outcome, Exception | Deferred | _Halted)
+        if too_many or fatal or is_hopeless(outcome):
+            self.stop(outcome)
+
+    def _in_threads(self, work: Callable[[T], R], items: Sequence[T]) -> Iterator[tuple[T, Any, list[Any]]]:
         waiting = iter(list(items))
         finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
@@ -142,8 +116,6 @@ class Run:
                         outcome = work(item)
                 except BaseException as error:
                     outcome = error
-                    if not isinstance(error, Exception | Deferred | _Halted):
-                        self.stop(error)
                 # Ballots still in flight are paid for, so they belong in the item's log.
                 wait(noted(log, Future))
                 finished.put((item, outcome, log))
@@ -152,12 +124,9 @@ class Run:
         workers = [in_thread(worker) for _ in range(min(self.num_threads, len(items)))]
         for _ in workers:
             while (result := finished.get()) is not None:
+                yield result
                 if isinstance(self._stopped_by, dspy.LMError):
                     return
-                yield result
-
-    def stop(self, reason: BaseException) -> None:
-        self._stopped_by = self._stopped_by or reason
 
 
 @contextmanager

@@ -1,8 +1,11 @@
-"""Workbooks, with each number as Excel shows it: 50% and 007, not 0.5 and 7."""
+"""Workbooks, with each cell as Excel shows it: 50%, 007 and 10⁵, not 0.5, 7 and 105."""
 
 import datetime
 import re
 import zipfile
+from collections import defaultdict
+from collections.abc import Iterable
+from decimal import ROUND_HALF_UP, Context, Decimal
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -11,45 +14,75 @@ from medprompt_dspy.questions.columns import is_blank
 from medprompt_dspy.questions.errors import QuestionFileError
 from medprompt_dspy.support.limits import MAX_FILE_BYTES
 
-_DIGITS = re.compile(r"(?P<whole>[#0,]*[#0])(?:\.(?P<decimals>[0#]+))?(?P<exponent>E\+0+)?")
+_DIGITS = re.compile(
+    r"General|(?P<whole>[#0,]*[#0])(?:\.(?P<fixed>0*)(?P<optional>#*))?(?P<thousands>,*)(?P<exponent>E\+0+)?"
+)
+_LITERAL = re.compile(r'"([^"]*)"|\\(.)|\[\$([^\]-]*)[^\]]*\]|\[[^\]]*\]|[_*].|@')
+_SCRIPTS = {"superscript": ("^", "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻"), "subscript": ("_", "₀₁₂₃₄₅₆₇₈₉₊₋₋")}
+_SCRIPTED = "0123456789+-−"
+
+Grid = list[tuple[int, list[Any]]]
+Cells = dict[tuple[int, int], Any]
 
 
 class Unreadable(str):
-    """A cell whose typed text Excel has lost. It is an error only in a column that is used."""
+    """Why a cell's text is lost. It is an error only in a column that is used."""
 
 
-def read_workbook(path: Path) -> dict[str, list[tuple[int, list[Any]]]]:
+def read_workbook(path: Path) -> dict[str, Grid]:
     try:
-        sheets = _read_xls(path) if path.suffix.lower() == ".xls" else _read_xlsx(path)
+        return _read_xls(path) if path.suffix.lower() == ".xls" else _read_xlsx(path)
     except (zipfile.BadZipFile, KeyError, SyntaxError) as error:
         raise QuestionFileError(f"it can't be read as a workbook: {error}.") from error
-    return {
-        name: [(number, cells) for number, cells in enumerate(rows, 1) if not all(map(is_blank, cells))]
-        for name, rows in sheets.items()
-    }
 
 
-def _read_xlsx(path: Path) -> dict[str, list[list[Any]]]:
+def _grid(cells: Cells, merged: Iterable[tuple[int, int, int]]) -> Grid:
+    """Rows from cells numbered from 1. A cell merged down several rows, as a shared case is, belongs to each."""
+    rows: defaultdict[int, dict[int, Any]] = defaultdict(dict)
+    for (row, column), cell in cells.items():
+        if not is_blank(cell):
+            rows[row][column] = cell
+    for top, bottom, column in merged:
+        for row in filter(rows.__contains__, range(top + 1, bottom + 1)):
+            rows[row][column] = cells.get((top, column))
+    return [(row, [rows[row].get(column + 1) for column in range(max(rows[row]))]) for row in sorted(rows)]
+
+
+def _read_xlsx(path: Path) -> dict[str, Grid]:
     import openpyxl
+    from openpyxl.cell.rich_text import CellRichText
+    from openpyxl.utils.escape import unescape
 
     with zipfile.ZipFile(path) as archive:
         if sum(member.file_size for member in archive.infolist()) > MAX_FILE_BYTES:
             raise QuestionFileError(f"it unpacks to more than the limit of {MAX_FILE_BYTES:,} bytes.")
-    with path.open("rb") as file:
-        sheets = {}
-        for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
-            sheet.reset_dimensions()  # Some writers state a wrong size, which would cut rows off.
-            sheets[sheet.title] = [
-                [
-                    Unreadable(cell.value) if cell.data_type == "e" else _shown(cell.value, cell.number_format)
-                    for cell in row
-                ]
-                for row in sheet.iter_rows()
-            ]
-    return sheets
+    book, results = openpyxl.load_workbook(path, rich_text=True), None
+
+    def shown(cell: Any) -> Any:
+        nonlocal results
+        if cell.data_type == "f":
+            results = results or openpyxl.load_workbook(path, data_only=True)
+            cell = results[cell.parent.title][cell.coordinate]
+            if cell.value is None and cell.data_type == "n":
+                return Unreadable("a formula has no saved result: open the file in Excel and save it")
+        if cell.data_type == "e":
+            return Unreadable(f"a cell shows {cell.value}")
+        value = cell.value
+        if isinstance(value, CellRichText):
+            value = "".join(run if isinstance(run, str) else _scripted(run.text, run.font.vertAlign) for run in value)
+        return unescape(value) if isinstance(value, str) else _shown(value, cell.number_format)
+
+    return {
+        sheet.title: _grid(
+            # `iter_rows` would make every empty cell up to the farthest formatted one.
+            {place: shown(cell) for place, cell in sheet._cells.items() if cell.value is not None},
+            ((span.min_row, span.max_row, span.min_col) for span in sheet.merged_cells.ranges),
+        )
+        for sheet in book.worksheets
+    }
 
 
-def _read_xls(path: Path) -> dict[str, list[list[Any]]]:
+def _read_xls(path: Path) -> dict[str, Grid]:
     import xlrd
 
     try:
@@ -57,33 +90,61 @@ def _read_xls(path: Path) -> dict[str, list[list[Any]]]:
     except (xlrd.XLRDError, xlrd.compdoc.CompDocError) as error:
         raise QuestionFileError(f"it can't be read as a workbook: {error}.") from error
 
-    def shown(cell: Any) -> Any:
+    def shown(sheet: Any, row: int, column: int) -> Any:
+        cell = sheet.cell(row, column)
         if cell.ctype == xlrd.XL_CELL_ERROR:
-            return Unreadable(xlrd.error_text_from_code[cell.value])
+            return Unreadable(f"a cell shows {xlrd.error_text_from_code[cell.value]}")
+        if runs := sheet.rich_text_runlist_map.get((row, column)):
+            starts = [0, *(start for start, _ in runs), None]
+            scripts = [None, *([None, *_SCRIPTS][book.font_list[font].escapement] for _, font in runs)]
+            return "".join(_scripted(cell.value[starts[at] : starts[at + 1]], each) for at, each in enumerate(scripts))
         value = bool(cell.value) if cell.ctype == xlrd.XL_CELL_BOOLEAN else cell.value
         value = xlrd.xldate_as_datetime(value, book.datemode) if cell.ctype == xlrd.XL_CELL_DATE else value
         return _shown(value, book.format_map[book.xf_list[cell.xf_index].format_key].format_str)
 
-    return {sheet.name: [list(map(shown, row)) for row in sheet.get_rows()] for sheet in book.sheets()}
+    return {
+        sheet.name: _grid(
+            {(row + 1, at + 1): shown(sheet, row, at) for row in range(sheet.nrows) for at in range(sheet.ncols)},
+            ((top + 1, bottom, left + 1) for top, bottom, left, _ in sheet.merged_cells),
+        )
+        for sheet in book.sheets()
+    }
+
+
+def _scripted(text: str, script: str | None) -> str:
+    if script not in _SCRIPTS or not text.strip():
+        return text
+    mark, glyphs = _SCRIPTS[script]
+    return f"{mark}({text})" if text.strip(_SCRIPTED + " ") else text.translate(str.maketrans(_SCRIPTED, glyphs))
 
 
 def _shown(value: Any, number_format: str | None) -> Any:
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
-        return Unreadable(value)
+        return Unreadable(f"Excel turned a cell into {value}: format the column as Text and type the cell again")
     if isinstance(value, bool):
         return str(value).upper()
     if not isinstance(value, int | float):
         return value
-    form = re.sub(r"\[\$([^\]-]*)[^\]]*\]", r"\1", (number_format or "").split(";")[0])
-    form = re.sub(r"\[[^\]]*\]|[_*].|[\"\\]", "", form)
-    if "?/" in form:
+    form = (number_format or "").split(";")[0]
+    # Blanked, so that a digit or a % inside quotes isn't taken for the number's.
+    codes = _LITERAL.sub(lambda literal: " " * len(literal[0]), form)
+    if "?/" in codes:
         whole, part = divmod(Fraction(abs(value)).limit_denominator(999), 1)
         return "-" * (value < 0) + (" ".join(str(term) for term in (whole, part) if term) or "0")
-    digits = _DIGITS.search(form)
+    digits = _DIGITS.search(codes)
     if not digits:
         return f"{value:.15g}"
-    places = len(digits["decimals"] or "")
-    kind = f".{places}E" if digits["exponent"] else f"{',' * (',' in digits['whole'])}.{places}f"
-    number = format(abs(value) * (100 if "%" in form else 1), kind)
-    number = number.zfill(digits["whole"].count("0") + (places and places + 1))
-    return ("-" * (value < 0) + form[: digits.start()] + number + form[digits.end() :]).strip()
+    before, after = (_LITERAL.sub(r"\1\2\3", part) for part in (form[: digits.start()], form[digits.end() :]))
+    number = _number(abs(value) * (100 if "%" in codes else 1), digits) if digits["whole"] else f"{abs(value):.15g}"
+    return f"{'-' * (value < 0)}{before}{number}{after}".strip()
+
+
+def _number(value: float, digits: re.Match[str]) -> str:
+    fixed = len(digits["fixed"] or "")
+    places = fixed + len(digits["optional"] or "")
+    if digits["exponent"]:
+        return f"{value:.{places}E}"
+    exact = Decimal(f"{value / 1000 ** len(digits['thousands']):.15g}")
+    rounded = exact.quantize(Decimal(1).scaleb(-places), ROUND_HALF_UP, Context(prec=400))
+    whole, _, decimals = format(rounded, ",f" if "," in digits["whole"] else "f").partition(".")
+    return f"{whole.zfill(digits['whole'].count('0'))}.{decimals.rstrip('0').ljust(fixed, '0')}".rstrip(".")

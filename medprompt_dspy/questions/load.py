@@ -33,6 +33,7 @@ def load_questions(
     columns: Columns | None = None,
     key_format: KeyFormat | None = None,
     sheet: str | None = None,
+    encoding: str | None = None,
     skip_invalid: bool = False,
     keys: bool = True,
 ) -> Questions:
@@ -48,6 +49,7 @@ def load_questions(
         columns: Names for the roles "question", "options" (one column or a list), "answer" and "context".
         key_format: "letter", "text", "0-based" or "1-based", where the file doesn't settle it.
         sheet: The sheet of a workbook.
+        encoding: Of a text file. By default it is detected.
         skip_invalid: Leave out invalid rows, and list them in the log and in the result's `skipped`.
         keys: Set to False to ignore the keys, as when only some rows have one.
 
@@ -68,7 +70,7 @@ def load_questions(
         raise FileNotFoundError(f"{source} is neither a file nor a benchmark ({', '.join(BENCHMARKS)}).")
     where = str(source) if is_path else f"The {type(source).__name__}"
     with _reading(where):
-        rows = read_rows(Path(source), columns, sheet) if is_path else _table_rows(source)
+        rows = read_rows(Path(source), columns, sheet, encoding) if is_path else _table_rows(source)
         questions = _checked(to_examples(rows, columns, key_format, keys), skip_invalid)
     for problem in questions.skipped:
         logger.warning("%s", printable(f"{where}: left out {problem}."))
@@ -85,13 +87,20 @@ def _reading(where: str) -> Iterator[None]:
 
 def _table_rows(table: Any) -> list[Row]:
     if hasattr(table, "iloc"):
-        records = table.astype(object).where(table.notna(), None).to_dict("records")
+        records = table.convert_dtypes().astype(object).where(table.notna(), None).to_dict("records")
         table = (
             {name: cell.tolist() if hasattr(cell, "tolist") else cell for name, cell in row.items()} for row in records
         )
     elif isinstance(table, dict):
         raise QuestionFileError(f"it holds several splits ({', '.join(table)}): pass one of them.")
-    return from_records(table.to_list() if hasattr(table, "to_list") else table)
+    elif hasattr(table, "features"):
+        # A class label is stored as its index, and stands for its name.
+        classes = {name: feature.names for name, feature in table.features.items() if hasattr(feature, "names")}
+        table = (
+            row | {name: names[row[name]] if row[name] >= 0 else None for name, names in classes.items()}
+            for row in table
+        )
+    return from_records(table)
 
 
 def _checked(questions: Questions, skip_invalid: bool) -> Questions:

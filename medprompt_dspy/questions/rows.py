@@ -1,5 +1,6 @@
 """Rows as examples."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -15,14 +16,14 @@ from medprompt_dspy.questions.keys import (
     KeyColumn,
     KeyFormat,
     Readings,
-    SeveralAnswersError,
     readings_of,
     settle,
 )
-from medprompt_dspy.questions.options import cell_text, read_options, without_prefixes
+from medprompt_dspy.questions.options import cell_text, first_number, read_options, without_prefixes
 from medprompt_dspy.questions.tables import Row
 from medprompt_dspy.support.text import shorten
 
+_NUMBERING = re.compile(r"[Qq]?\d+\.?")
 _PUBMEDQA_OPTIONS = ["yes", "no", "maybe"]
 
 
@@ -64,7 +65,7 @@ def to_examples(rows: list[Row], named: Columns | None, key_format: KeyFormat | 
     examples = []
     for row, layout, inputs in drafts:
         if row.number not in problems:
-            used = {layout.question, layout.context, *layout.options, *ROLES, *(layout.keys if keyed else ())}
+            used = {layout.question, *layout.options, *ROLES, *(layout.keys if keyed else ())}
             metadata = {name: cell for name, cell in row.cells.items() if name not in used}
             answer = {"answer": answers[row.number]} if keyed else {}
             examples.append(dspy.Example({**inputs, **answer, **metadata}).with_inputs(*inputs))
@@ -93,6 +94,15 @@ def _drafts(rows: list[Row], named: Columns | None, problems: _Problems) -> list
                 inputs["context"] = context
             check_question(inputs)
             drafts.append(_Draft(row, layout, inputs))
+    if (
+        drafts
+        and "question" not in (named or ())
+        and all(_NUMBERING.fullmatch(each.inputs["question"]) for each in drafts)
+    ):
+        raise QuestionFileError(
+            f"the column {drafts[0].layout.question!r} only numbers the questions. Name their text's column with "
+            "--column question=NAME (columns= in Python)."
+        )
     for draft, options in zip(drafts, without_prefixes([draft.inputs["options"] for draft in drafts]), strict=True):
         draft.inputs["options"] = options
     return drafts
@@ -104,23 +114,26 @@ def _context(cell: Any) -> str:
 
 
 def _answers(drafts: list[_Draft], key_format: KeyFormat | None, problems: _Problems) -> dict[int, str]:
-    columns: dict[str, dict[int, Readings]] = {}
+    columns: dict[str, dict[int, Readings]] = {name: {} for draft in drafts for name in draft.layout.keys}
+    errors: dict[tuple[str, int], RowError] = {}
     for row, layout, inputs in drafts:
+        for name in layout.keys:
+            try:
+                columns[name][row.number] = readings_of(row.cells[name], inputs["options"], key_format)
+            except RowError as error:
+                errors[name, row.number] = error
+    # A column that seldom names an option holds something else, such as an explanation.
+    most = max(map(len, columns.values()))
+    columns = {name: rows for name, rows in columns.items() if len(rows) >= most / 2}
+    for row, layout, _ in drafts:
         with problems.of(row):
-            # One readable key column is enough: another may hold an explanation.
-            errors = []
-            for name in layout.keys:
-                try:
-                    readings = readings_of(row.cells[name], inputs["options"], key_format)
-                    columns.setdefault(name, {})[row.number] = readings
-                except SeveralAnswersError:
-                    raise
-                except RowError as error:
-                    errors.append(error)
-            if len(errors) == len(layout.keys):
-                raise next(iter(errors), RowError("it has no key"))
-    first_number = drafts[0].layout.first_number
-    formats = {name: KeyColumn(rows.values(), first_number) for name, rows in columns.items()}
+            if faults := [errors[name, row.number] for name in columns if (name, row.number) in errors]:
+                raise faults[0]
+            if columns.keys().isdisjoint(layout.keys):
+                raise RowError("it has no key")
+    row, layout, _ = drafts[0]
+    counts_from = first_number(row.cells[layout.options[0]]) if len(layout.options) == 1 else layout.first_number
+    formats = {name: KeyColumn(rows.values(), counts_from) for name, rows in columns.items()}
     answers = {}
     for row, _, _ in drafts:
         if row.number not in problems:

@@ -5,6 +5,7 @@ import io
 import json
 import re
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,14 +14,15 @@ import chardet
 
 from medprompt_dspy.questions.columns import Columns, find_columns, is_blank
 from medprompt_dspy.questions.errors import QuestionFileError
-from medprompt_dspy.questions.excel import read_workbook
+from medprompt_dspy.questions.excel import Grid, read_workbook
 from medprompt_dspy.support.limits import MAX_FILE_BYTES, MAX_NESTING
 
 _TITLE_ROWS = 50
+# What spreadsheets save. Among all encodings, a short file's few accents are often taken for another's.
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1250", "cp1251", "cp1252"]
+_ENCODINGS += ["gb18030", "big5", "shift_jis", "euc-kr"]
 _SEPARATORS = ",;\t|"
 _KEY_CELL = re.compile(r"\s*[A-Za-z]\s*")
-
-Grid = list[tuple[int, list[Any]]]
 
 
 class Row(NamedTuple):
@@ -39,7 +41,7 @@ class _Typed(float):
         return self.text
 
 
-def read_rows(path: Path, named: Columns | None, sheet: str | None) -> list[Row]:
+def read_rows(path: Path, named: Columns | None, sheet: str | None, encoding: str | None = None) -> list[Row]:
     if (size := path.stat().st_size) > MAX_FILE_BYTES:
         raise QuestionFileError(f"it has {size:,} bytes, over the limit of {MAX_FILE_BYTES:,}.")
     suffix = path.suffix.lower()
@@ -50,7 +52,8 @@ def read_rows(path: Path, named: Columns | None, sheet: str | None) -> list[Row]
     if suffix not in (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson"):
         raise QuestionFileError("the name must end in .csv, .tsv, .txt, .xlsx, .xls, .json, .jsonl or .parquet.")
     raw = path.read_bytes()
-    text = raw.decode(chardet.detect(raw, max_bytes=len(raw) + 1, prefer_superset=True)["encoding"] or "utf-8")
+    guess = partial(chardet.detect, max_bytes=len(raw) + 1, prefer_superset=True, include_encodings=_ENCODINGS)
+    text = raw.decode(encoding or guess(raw)["encoding"] or "utf-8")
     return _from_json(text) if "json" in suffix else _from_delimited(text, named)
 
 

@@ -15,7 +15,7 @@ from medprompt_dspy.retrieval.embedding import EmbedderError, EmbedderLike, Embe
 from medprompt_dspy.retrieval.lookup import Lookup, PoolError, Sent, Walk, demos_sent, walk
 from medprompt_dspy.retrieval.pool import Pool
 from medprompt_dspy.support.limits import MAX_K, require_count
-from medprompt_dspy.support.module import SavedProgramError, State, Wrapper, delegate, find
+from medprompt_dspy.support.module import SavedProgramError, State, Wrapper, delegate, find, question_in
 from medprompt_dspy.support.steps import Steps, blocking, call
 
 
@@ -132,8 +132,9 @@ class KNNDemos(Wrapper):
         return Lookup(self, inputs, self.k, found)
 
     def steps(self, inputs: dict[str, Any]) -> Steps[Any]:
-        check_question(inputs)
-        lookup = yield blocking(self.look_up, inputs)
+        question = question_in(self, inputs)
+        check_question(question)
+        lookup = yield blocking(self.look_up, question)
         note(lookup)
         log: list[Any] = []
         with within(log=log, demos=lookup):

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
@@ -19,7 +19,7 @@ from medprompt_dspy.support.digests import digest
 if TYPE_CHECKING:
     import pandas as pd
 
-Status = Literal["kept", "wrong", "unreadable", "untried", "removed"]
+Status = Literal["kept", "wrong", "unreadable", "refused", "untried", "removed"]
 _ROWS_A_BLOCK = 4096
 
 
@@ -46,6 +46,7 @@ class CompileReport:
     unreadable: int
     repeated: int
     conflicting: tuple[str, ...]
+    refused: int
     untried: int
     removed: int
     forced: int
@@ -55,6 +56,7 @@ class CompileReport:
         text = f"{self.kept:,} kept, {self.wrong:,} wrong, {self.unreadable:,} unreadable, {self.repeated:,} repeated"
         others = {
             "left out because their copies' keys conflict": len(self.conflicting),
+            "refused by the provider as too long or by its filter": self.refused,
             "not needed so far": self.untried,
             "removed": self.removed,
             "of those kept had their answer forced": self.forced,
@@ -74,13 +76,15 @@ class Pool:
     on_demand: bool = False
     repeated: int = 0
     conflicting: tuple[str, ...] = ()
-    tutor: Callable[..., Any] | None = None  # Tries more entries. It holds models, so it is never saved.
+    # Never saved: the tutor, which tries more entries, holds models, and the examples hold their other columns.
+    tutor: Callable[..., Any] | None = None
+    examples: tuple[Any, ...] = ()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {each.name: getattr(self, each.name) for each in fields(self)} | {"tutor": None}
+        return {each.name: getattr(self, each.name) for each in fields(self)} | {"tutor": None, "examples": ()}
 
     def __len__(self) -> int:
         return self._counts["kept"]
@@ -104,7 +108,7 @@ class Pool:
     @cached_property
     def report(self) -> CompileReport:
         return CompileReport(
-            **{status: self._counts[status] for status in ("kept", "wrong", "unreadable", "untried", "removed")},
+            **{status: self._counts[status] for status in get_args(Status)},
             repeated=self.repeated,
             conflicting=self.conflicting,
             forced=sum(entry.forced for entry in self.entries if entry.status == "kept"),

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
-from typing import Any, TypeVar
+from types import NoneType
+from typing import Any, TypeVar, get_args
 
 import dspy
 from dspy.predict.parameter import Parameter
@@ -87,6 +88,8 @@ class Wrapper(dspy.Module):
     """A module around another one."""
 
     module: dspy.Module
+    # Optimizers set this, and a nested module that has it is left out of saved files, pool and all.
+    _compiled = property(lambda self: False, lambda self, value: None)
 
     def steps(self, inputs: dict[str, Any]) -> Steps[Any]:
         raise NotImplementedError
@@ -125,6 +128,22 @@ class Wrapper(dspy.Module):
             self.load_state(state)
         except SavedProgramError as error:
             raise SavedProgramError(f"{path}: {error}") from error
+
+
+def question_in(program: dspy.Module, inputs: dict[str, Any]) -> dict[str, Any]:
+    """The inputs that reach the model, without DSPy's per-call settings or fields that the signature ignores."""
+    predictor = innermost(program)
+    if not isinstance(predictor, dspy.Predict):
+        return {name: value for name, value in inputs.items() if name not in ("config", "lm")}
+    fields = dspy.ensure_signature(inputs.get("signature", predictor.signature)).input_fields
+    required = (
+        name for name, field in fields.items() if field.is_required() and NoneType not in get_args(field.annotation)
+    )
+    if missing := [name for name in required if name not in inputs]:
+        raise ValueError(
+            f"The input {missing[0]!r} is missing: the signature takes {list(fields)}, not {list(inputs)}."
+        )
+    return {name: value for name, value in inputs.items() if name in fields}
 
 
 def innermost(module: dspy.Module) -> dspy.Module:

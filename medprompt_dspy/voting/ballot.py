@@ -1,6 +1,6 @@
 """One ballot: the module run once, under one order of the options, and read for its vote."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
@@ -15,8 +15,10 @@ from medprompt_dspy.lm.dspy_internals import response_text
 from medprompt_dspy.lm.gateway import gated
 from medprompt_dspy.lm.scope import current, noted, within
 from medprompt_dspy.lm.usage import Reply
+from medprompt_dspy.support.digests import jsonable
 from medprompt_dspy.support.steps import Steps, call
 
+VOTE_FIELDS = ("votes", "agreement", "stopped_early", "ballots")
 NEVER_VOTED_ON = ("reasoning", "demos", "logprobs")
 
 
@@ -75,6 +77,17 @@ def voted_field(outputs: Any, named: str | None) -> str:
     return field
 
 
+def judged_fields(outputs: Any) -> list[str]:
+    """The outputs to hold against their labels: the field that the user named, or else `answer`, or else all."""
+    every = [name for name in outputs if name not in NEVER_VOTED_ON]
+    return getattr(outputs, "_judged_fields", None) or (["answer"] if "answer" in every else every)
+
+
+def require_free_names(outputs: Iterable[str]) -> None:
+    if taken := [name for name in outputs if name in VOTE_FIELDS]:
+        raise ValueError(f"The vote's own {taken[0]!r} would hide the output of that name: rename the output.")
+
+
 def cast(
     module: dspy.Module,
     inputs: dict[str, Any],
@@ -107,12 +120,20 @@ def cast(
         else:
             name = voted_field(outputs, field)
             vote, spoiled = _read(outputs[name], shown, order)
+        last = next(reversed(noted(log, Reply)), None)
+        reply = (last and response_text(last.response)) or ""
+        if not spoiled and last and last.truncated and _may_be_cut(outputs[name], reply):
+            vote, spoiled = None, True
         if not spoiled:
             break
-    last = next(reversed(noted(log, Reply)), None)
-    reply = (last and response_text(last.response)) or ""
     marks = (last.forced, last.truncated) if last else ()
     return Cast(Ballot(order, reply, vote, spoiled, is_retry, *marks), outputs, name, trace, log)
+
+
+def _may_be_cut(value: Any, reply: str) -> bool:
+    """DSPy's adapters mend a reply that stops mid-answer, so 125 would count as 12."""
+    value = jsonable(value)
+    return isinstance(value, list | dict) or reply.rstrip().endswith(str(value).removesuffix(".0").rstrip()[-20:])
 
 
 def _read(value: Any, shown: dict[str, Any], order: Order | None) -> tuple[Any, bool]:

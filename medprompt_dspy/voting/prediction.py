@@ -12,7 +12,9 @@ from medprompt_dspy.lm.scope import noted
 from medprompt_dspy.retrieval.lookup import Sent, demos_sent
 from medprompt_dspy.support.digests import jsonable
 from medprompt_dspy.support.text import shorten
+from medprompt_dspy.voting.ballot import judged_fields, require_free_names
 from medprompt_dspy.voting.election import Election, Equal
+from medprompt_dspy.voting.settings import Voting
 from medprompt_dspy.voting.tally import count
 
 
@@ -20,6 +22,7 @@ class VotePrediction(dspy.Prediction):
     """A `dspy.Prediction` that knows how it was voted on, and shows in a notebook as a card."""
 
     _voted_field = "answer"
+    _judged_fields: list[str]
     _equal: Equal | None = None
 
     def _repr_html_(self) -> str:
@@ -54,10 +57,12 @@ def demo_headline(demo: dspy.Example) -> str:
     return shorten(headline(shown), 200)
 
 
-def announce(election: Election, winner: int, options: list[str] | None, equal: Equal | None) -> VotePrediction:
+def announce(election: Election, winner: int, options: list[str] | None, voting: Voting) -> VotePrediction:
     """The outputs of the first ballot that voted for the winner, with the count."""
     first, counts = election.casts[winner], count(election.votes)
     ballot, ballots = first.ballot, election.ballots
+    if not isinstance(first.outputs, VotePrediction):
+        require_free_names(first.outputs)
     outputs = {**dict(first.outputs.items()), first.field: ballot.vote}
     if options is not None and ballot.order is not None:
         outputs["choice"] = options[POSITIONS[ballot.vote]]
@@ -76,7 +81,8 @@ def announce(election: Election, winner: int, options: list[str] | None, equal: 
         ballots=ballots,
         demos=demos_sent(noted(first.log, Sent)),
     )
-    prediction._voted_field, prediction._equal = first.field, equal
+    prediction._voted_field, prediction._equal = first.field, voting.equal
+    prediction._judged_fields = [first.field] if voting.field else judged_fields(first.outputs)
     return prediction
 
 

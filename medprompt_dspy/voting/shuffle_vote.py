@@ -15,11 +15,12 @@ from medprompt_dspy.lm.route import is_local
 from medprompt_dspy.lm.scope import current, note, within
 from medprompt_dspy.retrieval.embedding import EmbedderLike, Embedding
 from medprompt_dspy.retrieval.knn_demos import KNNDemos
-from medprompt_dspy.support.module import Wrapper, delegate, find
+from medprompt_dspy.support.digests import digest
+from medprompt_dspy.support.module import Wrapper, delegate, find, innermost, question_in
 from medprompt_dspy.support.steps import Steps, blocking
 from medprompt_dspy.support.text import shorten
 from medprompt_dspy.voting import tally
-from medprompt_dspy.voting.ballot import Cast, NoAnswerError, cast
+from medprompt_dspy.voting.ballot import Cast, NoAnswerError, cast, require_free_names
 from medprompt_dspy.voting.consensus import chosen_by_model, nearest_the_others
 from medprompt_dspy.voting.election import Election, Equal
 from medprompt_dspy.voting.prediction import VotePrediction, announce
@@ -74,18 +75,22 @@ class ShuffleVote(Wrapper):
         super().__init__()
         self.voting = Voting(votes, lead, stop_early, prefer, seed, field, equal, consensus, Embedding(embedder))
         self.module = adopt(module)
+        if isinstance(predictor := innermost(self), dspy.Predict):
+            require_free_names(predictor.signature.output_fields)
 
     def steps(self, inputs: dict[str, Any]) -> Steps[VotePrediction]:
-        check_question(inputs)
-        scope, voting, options = current(), self.voting, options_in(inputs)
+        question = question_in(self, inputs)
+        check_question(question)
+        scope, voting, options = current(), self.voting, options_in(question)
         lesson = scope.teaching
         calibration = None if lesson else voting.calibration
         if calibration:
-            calibration.require_unchanged(self.conditions())
+            overridden = {"model": "set for this call"} if {"lm", "config"} & inputs.keys() else {}
+            calibration.require_unchanged(self.conditions() | overridden)
         # While compiling there is one ballot, always shuffled, and each attempt takes the next order.
         seed, skipped = lesson or (voting.seed, 0)
         rule = tally.StopRule(1) if lesson else voting.rule
-        orders = Orders(options or (), f"{seed}:{copy_key(inputs)}", first_as_given=not lesson)
+        orders = Orders(options or (), f"{seed}:{copy_key(question)}", first_as_given=not lesson)
 
         def ballot(number: int) -> Steps[Cast]:
             number += skipped
@@ -103,15 +108,15 @@ class ShuffleVote(Wrapper):
         note(election)
         reuses = rule.votes > 1 and voting.prefer == "cost" and not (scope.run and scope.run.batch)
         with within(lookups={}, reuses_prefix=reuses):
-            first_alone = reuses and (yield blocking(self._warms_a_cache, inputs))
+            first_alone = reuses and (yield blocking(self._warms_a_cache, question))
             all_at_once = voting.prefer == "speed" and not (scope.run and scope.run.batch)
             yield from election.hold(ballot, all_at_once=all_at_once, first_alone=first_alone)
-        winner = yield from self._winner(election, inputs)
+        winner = yield from self._winner(election, question)
         if dspy.settings.trace is not None and dspy.settings.max_trace_size > 0:
             # Optimizers learn from the trace, so it gets only a ballot that agrees with the result.
             dspy.settings.trace.extend(election.casts[winner].trace)
             del dspy.settings.trace[: -dspy.settings.max_trace_size]
-        prediction = announce(election, winner, options, voting.equal)
+        prediction = announce(election, winner, options, voting)
         if calibration:
             prediction._store.update(calibration.judge(tally.margin(election.votes)))
         return prediction
@@ -147,7 +152,7 @@ class ShuffleVote(Wrapper):
         """What a calibration rests on."""
         retrievers, settings = find(self, KNNDemos).values(), self.voting.describe()
         return {
-            "model": describe_models(self, servers=False),
+            "model": digest(describe_models(self)),
             "pool": [knn.pool.fingerprint for knn in retrievers],
             "instructions": describe_prompts(self),
             "k": [knn.k for knn in retrievers],

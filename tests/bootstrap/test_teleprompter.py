@@ -7,7 +7,7 @@ import medprompt_dspy as mp
 from evals.loopback import Fault, Loopback
 from medprompt_dspy.retrieval.lookup import PoolError
 from tests.conftest import lm_at
-from tests.simulated import ASKED, bank, compiled, knows, medprompt, prompts, question, right_letter
+from tests.simulated import ASKED, bank, compiled, knows, medprompt, prompts, question, right_letter, words
 
 
 def demos(program):
@@ -140,3 +140,38 @@ def test_an_on_demand_pool_never_gives_a_worse_prompt_and_can_be_extended(server
         mp.evaluate(loaded, [question(1000)], progress=False)
     assert mp.evaluate(loaded, [question(1000)], progress=False).errors == 0
     assert loaded(**ASKED).demos == full(**ASKED).demos
+
+
+def test_a_question_that_the_provider_refuses_is_reported_and_blocks_nothing(server):
+    def filters_one(call):
+        if "c5 " in call.turns[0]:
+            raise Fault(400, "The prompt was flagged.", "content_filter")
+        return knows(call)
+
+    server.model = filters_one
+    report = compiled().pool.report
+    assert (report.kept, report.wrong, report.refused) == (23, 0, 1) and "1 refused" in str(report)
+
+
+def test_another_metric_or_server_writes_the_demos_again(server):
+    def about(topic):
+        return lambda example, prediction, trace=None: topic in example.question
+
+    program = compiled(metric=about("Case"))
+    assert len(compiled(program, metric=about("heart")).pool) == 3
+    with Loopback(knows) as other:
+        compiled(program, metric=about("Case"), teacher=lm_at(other))
+    assert len(other.calls) == 24
+
+
+def test_labels_stand_in_for_demos_only_where_they_are_that_parts_own(server):
+    class Translates(dspy.Module):
+        def __init__(self):
+            self.part = medprompt(reasoning=False)
+
+        def forward(self, question, options):
+            return self.part(question=f"In French: {question}", options=options)
+
+    assert all(demo["question"].startswith("In French") for demo in demos(compiled(Translates()).part))
+    lone = mp.KNNDemos(dspy.Predict(mp.MultipleChoice), embedder=words)
+    assert len(compiled(lone, metric=lambda example, prediction, trace=None: example.topic == "skin").pool) == 3

@@ -47,6 +47,8 @@ def test_all_of_the_above_is_not_moved_to_the_top(last):
     [
         "Both A and B",
         "A and C",
+        "A followed by B",
+        "A or B depending on age",
         "a & b",
         "A, B and C",
         "Both (A) & (C)",

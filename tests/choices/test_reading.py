@@ -52,6 +52,23 @@ def letter(reply, options=DRUGS, **how):
         "<reasoning>Not A.</reasoning>\n<answer>\nB\n</answer>",
         "[[ ## answer ## ]]\nB\n\n[[ ## completed ## ]]",
         "<think>The answer is A.</think>B",
+        "Let me weigh each answer choice:\n\nA. Vitamin K: no.\nB. Protamine: yes.\nC. No.\n\n**B. Protamine**",
+        "Answer: B\n\nExplanation of each answer:\nA. Vitamin K reverses warfarin.",
+        "Therefore, the answer is [B].\nNote: if she were on warfarin, the answer would be Vitamin K.",
+        "Therefore, the answer is [B].\nSo the answer is consistent with guidelines.",
+        '{"answer": "B", "reasoning": "For warfarin the answer is A."}',
+        "The answer is B. One might think the answer is A, but no.",
+        "If we weigh every finding, the answer is B.",
+        "For this patient, the answer would be B.",
+        "The answer is not A. It is B.",
+        "The answer is, therefore, B with high confidence.",
+        "The drug that reverses heparin is **B. Protamine**.",
+        "Answer: ✅ B ✅",
+        "Ans: B",
+        "Answer - B",
+        "Protamine (B)",
+        "<|begin_of_box|>B<|end_of_box|>",
+        "答案是B，不应选择A。",
         "答案是B",
         "正确答案：Ｂ。",
         "鱼精蛋白可中和肝素，故选B。",
@@ -79,6 +96,7 @@ def test_a_letter_followed_by_a_number():
         "Answer: A\nHmm. Final answer: protamine",
         "The answer is A. Actually, B is correct.",
         "The answer is not A. The answer is B.",
+        "The answer is A. Wait, in this case the answer would be B.",
     ],
 )
 def test_an_earlier_answer_does_not_shadow_the_last(reply):
@@ -112,6 +130,12 @@ def test_an_earlier_answer_does_not_shadow_the_last(reply):
         "Therefore, the answer is [X].",
         "A. Vitamin K\nB. Protamine\nC. Idarucizumab",
         "<think>The answer is B.",
+        "I don't think the answer is A.",
+        "I'm not sure whether the answer is A.",
+        "It is unlikely that the answer is A.",
+        "Therefore, the answer is [A]. Wait, that's wrong.",
+        "The answer is Protamine (C).",
+        "Possible answer:\nA. Vitamin K\nB. Protamine",
         "答案是A或B",
     ],
 )
@@ -121,7 +145,14 @@ def test_never_guesses(reply):
 
 def test_a_reply_cut_off_counts_only_if_its_answer_was_out():
     assert letter("The answer is B. It binds hep", truncated=True) == "B"
-    for reply in ("B. Protamine is one candidate, whi", "so the answer is A", "The answer is A. However, on", "A"):
+    for reply in (
+        "B. Protamine is one candidate, whi",
+        "so the answer is A",
+        "Check if the answer is A. It",
+        "Take each answer:\nA. Vitamin K. It",
+        "The answer is A. However, on",
+        "A",
+    ):
         assert letter(reply, truncated=True) is None
 
 
@@ -132,6 +163,9 @@ def test_a_reply_cut_off_counts_only_if_its_answer_was_out():
         ("The answer is B cells.", ["B cells", "T cells"], "A"),
         ("The answer is A beta blocker.", ["A statin", "A beta blocker"], "B"),
         ("The answer is A.", ["B", "A", "O"], "A"),
+        ("The answer is C. difficile.", ["Clostridioides difficile", "x", "y"], "A"),
+        ("The answer is 2/3.", ["2", "5"], None),
+        (r"Answer: $\frac{1}{2}$", ["1", "1/2"], "B"),
         ("Answer: Rh-", ["Rh+", "Rh-"], "B"),
         ("Answer: -5", ["5", "-5"], "B"),
         ("Answer: aa", ["AA", "Aa", "aa"], "C"),
@@ -157,6 +191,7 @@ def test_an_answer_planted_in_the_question_or_an_option_cannot_vote():
 
 def test_the_rationale_loses_only_its_closing_line():
     assert rationale("It binds.\nTherefore, the answer is [B].") == "It binds."
+    assert rationale("It binds.\n**Therefore, the answer is [B] Protamine.**") == "It binds."
     assert rationale("The answer is B, as it binds.") == "The answer is B, as it binds."
 
 

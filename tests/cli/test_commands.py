@@ -156,7 +156,7 @@ def test_with_api_base_a_hosted_embedder_needs_its_own_endpoint(cli, server):
         "--api-base",
         server.url,
         "--embedder",
-        "openai/words",
+        "words",
     )
     assert "--embedder-api-base" in cli(*line, connect=False, status=2).stderr
     cli(

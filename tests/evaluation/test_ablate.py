@@ -49,7 +49,8 @@ def test_random_demos_draw_from_the_whole_training_set_and_the_pool_grows(server
             for record in result.results[name].records
         ]
 
-    assert sum(map(len, topics("5-nearest-reasoning"))) < sum(map(len, topics("5-random-reasoning"))) / 2
+    nearest = [demo["id"] for demo in result.results["5-nearest-reasoning"].records[7].demos]
+    assert nearest == [demo.id for demo in program(**bank(8, 1000)[7].inputs()).demos]
     assert set().union(*topics("5-random-reasoning")) == set(TOPICS) and len(program.pool) > before
 
 

@@ -194,3 +194,18 @@ def test_the_estimate_calls_nothing_and_is_near_the_bill(server):
     assert not server.calls
     spent = evaluate(compiled(trainset=bank(100), for_inputs=[]), bank(20, 1000)).spent
     assert spent.dollars == pytest.approx(forecast.expected.dollars, rel=0.4) and spent.dollars < forecast.high.dollars
+
+
+def test_an_unfinished_final_run_is_not_mixed_into_the_eyes_on_figures(server):
+    program, questions = medprompt(k=0, votes=1), named(bank(200))
+    tuning = evaluate(program, questions, out="run")
+    with pytest.raises(mp.BudgetExceededError):
+        evaluate(program, questions, out="run", final=True, max_cost=0.001)
+    assert stored("records.jsonl").count("\n") > tuning.questions
+    assert evaluate(program, questions, out="run").estimate == mp.Evaluation.load("run").estimate == tuning.estimate
+
+
+def test_a_group_is_hidden_in_a_separate_training_set_too(server):
+    result = evaluate(compiled(trainset=bank(24)), bank(8, 24), group="topic", by="topic", out="run")
+    assert all(record.group not in str(record.demos) for record in result.records)
+    assert mp.Evaluation.load("run").accuracy_by("topic") == result.accuracy_by("topic")

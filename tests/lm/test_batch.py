@@ -100,3 +100,15 @@ def test_after_a_kill_the_command_rejoins_its_job(cli, service, tmp_path):
     service.paused = False
     assert "Saved" in cli(*line).stdout
     assert (service.sizes, service.files) == ([10], {})
+
+
+def test_a_reply_that_holds_an_error_is_submitted_again(service):
+    complete, failures = service.complete, [{"status": "failed", "error": {"code": "server_error", "message": "Oops"}}]
+    service.complete = lambda *request: failures.pop() if failures else complete(*request)
+    assert in_batches(medprompt(k=0, votes=1), bank(3)).errors == 0 and (service.sizes, service.files) == ([3, 1], {})
+
+
+def test_an_ablations_configurations_share_their_rounds(service):
+    service.model = knows
+    assert mp.ablate(medprompt(), bank(4, 100), trainset=bank(30), batch=True, progress=False).errors == 0
+    assert len(service.sizes) <= 3

@@ -88,6 +88,7 @@ HOPELESS = [
     (Fault(401, f"Incorrect API key provided: {KEY}", "invalid_api_key"), dspy.LMAuthError),
     (Fault(429, "You exceeded your current quota", "insufficient_quota"), dspy.LMBillingError),
     (Fault(404, "The model does not exist", "model_not_found"), dspy.LMInvalidRequestError),
+    (Fault(400, "Your credit balance is too low"), dspy.LMInvalidRequestError),
 ]
 
 
@@ -129,3 +130,21 @@ def test_max_cost_needs_a_known_price(server):
     with dspy.context(lm=lm_at(server, "hosted_vllm/unlisted")), pytest.raises(ValueError, match="isn't known"):
         compiled(max_cost=1)
     assert not server.calls
+
+
+def test_a_run_in_which_nothing_works_gives_up(server):
+    server.model = always(Fault(400, "Unsupported parameter"))
+    with pytest.raises(dspy.LMInvalidRequestError):
+        compiled(trainset=bank(2000))
+    assert len(server.calls) < 200
+
+
+@pytest.mark.parametrize(("reply_tokens", "max_tokens"), [(9_000, None), (10, 16_000)])
+def test_max_cost_is_neither_passed_by_long_replies_nor_reached_early_by_a_high_limit(server, reply_tokens, max_tokens):
+    server.model = lambda call: "word" * reply_tokens + knows(call)
+    budget = 3.5 * 1.6e-6 * max(reply_tokens, 1_000)
+    with dspy.context(lm=lm_at(server, max_tokens=max_tokens)), pytest.raises(mp.BudgetExceededError):
+        (teleprompter := mp.BootstrapVerifiedCoT(max_cost=budget, num_threads=64)).compile(
+            medprompt(), trainset=bank(500)
+        )
+    assert 0.8 * budget < teleprompter.spent.dollars <= budget

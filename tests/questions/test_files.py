@@ -9,6 +9,8 @@ import openpyxl
 import pandas as pd
 import pytest
 import xlwt
+from openpyxl.cell.rich_text import CellRichText, TextBlock
+from openpyxl.cell.text import InlineFont
 
 import medprompt_dspy as mp
 from medprompt_dspy.questions.errors import QuestionFileError
@@ -218,3 +220,77 @@ def test_a_file_past_the_limit_is_refused_unread():
 
 def test_questions_need_no_keys():
     assert read(delimited([HEADER[:3], ["Q?", "x", "y"]])) == [("Q?", ["x", "y"], None)]
+
+
+def test_a_numbering_column_is_never_the_question():
+    assert read(delimited([["Question #", "Question", "# Options", "A", "B"], ["1", "Q?", "2", "x", "y"]])) == [
+        ("Q?", ["x", "y"], None)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "cause"),
+    [
+        (["Stem", "Question", "A", "B"], ["A man coughs.", "Why?", "x", "y"], "could be in 'Stem' or 'Question'"),
+        (["Question", "Text", "A", "B"], ["1", "Why?", "x", "y"], "only numbers the questions"),
+        (["Question", "Option A", "Option B", "Opton C", "Option D"], ["Q?", *"wxyz"], "before 'Option D'"),
+        (["Question", "A", "B", "Answer", "Key"], ["Q?", "x", "y", "A", "B"], "different options"),
+        (["Question", "A", "B", "Answer"], ["Q?", "B) x", "A) y", "A"], "out of order"),
+    ],
+)
+def test_columns_that_could_be_misread_are_refused(header, row, cause):
+    with pytest.raises(QuestionFileError, match=cause):
+        read(delimited([header, row]))
+
+
+@pytest.mark.parametrize(
+    ("cell", "options"),
+    [
+        ("A) first\nline\nB) second", ["first\nline", "second"]),
+        ("A) P(x|y) B) P(y|x)", ["P(x|y)", "P(y|x)"]),
+        ("['x' \"it's\"\n 'z']", ["x", "it's", "z"]),
+        (["A - positive", "B - positive"], ["A - positive", "B - positive"]),
+    ],
+)
+def test_options_in_one_cell(cell, options):
+    assert read(keyed(cell, "B")) == [("Q0?", options, "B")]
+
+
+def test_numbered_options_and_class_labels_settle_a_key():
+    assert answers(keyed({"1": "x", "2": "y", "3": "z"}, 2)) == "B"
+    table = datasets.Dataset.from_list([{"question": "Q?", "choices": list("xyz"), "answer": 1}])
+    assert answers(table.cast_column("answer", datasets.ClassLabel(names=list("ABC")))) == "B"
+
+
+@pytest.mark.parametrize("text", ["Crohn’s?", "2 × 5 mg?", "37 °C, 5 µg?"])
+def test_a_very_short_windows_file(text):
+    assert read(delimited([["question", "a", "b"], [text, "x", "y"]], encoding="cp1252"))[0][0] == text
+
+
+@pytest.mark.parametrize(
+    ("value", "number_format", "shown"),
+    [
+        (2.5, "0", "3"),
+        (0.125, "0.00", "0.13"),
+        (5, 'General" mg"', "5 mg"),
+        (1.25, "0.###", "1.25"),
+        (1_500_000, '0.0,,"M"', "1.5M"),
+        (5, '0"%"', "5%"),
+        (-1200, "[$€-407]#,##0.00", "-€1,200.00"),
+        (CellRichText("10", TextBlock(InlineFont(vertAlign="superscript"), "5"), " cells"), "General", "10⁵ cells"),
+        ("one_x000D_\ntwo", "General", "one\r\ntwo"),
+    ],
+)
+def test_excel_cells_read_as_shown(value, number_format, shown):
+    assert read(workbook([HEADER[:3], ["Q?", value, "y"]], {"B2": number_format}))[0][1][0] == shown
+
+
+def test_a_merged_case_belongs_to_each_of_its_rows_and_an_unsaved_formula_is_an_error():
+    book = openpyxl.load_workbook(
+        workbook([["Vignette", *HEADER[:3]], ["A man coughs.", "Q?", "x", "y"], [None, "R?", "x", "y"]])
+    )
+    book["Bank"].merge_cells("A2:A3")
+    book.save("bank.xlsx")
+    assert [(each.context, each.Vignette) for each in mp.load_questions("bank.xlsx")] == [("A man coughs.",) * 2] * 2
+    with pytest.raises(QuestionFileError, match="formula has no saved result"):
+        read(workbook([HEADER[:4], ["Q?", "x", "y", "=1+1"]]))

@@ -123,3 +123,12 @@ def test_the_default_embedder_ignores_its_batch_and_reads_to_the_end():
 def test_the_default_embedder_finds_the_related_question(server):
     program = compiled(mp.Medprompt(reasoning=False), mp.load_questions("samples", split="train"))
     assert "opioid overdose" in program(**mp.load_questions("samples")[0].inputs()).demos[-1].question
+
+
+def test_per_call_settings_and_ignored_inputs_are_no_part_of_the_question(server):
+    server.model, seen = knows, []
+    train = [each.copy(id=number).with_inputs("question", "options", "id") for number, each in enumerate(bank(8))]
+    with pytest.warns(UserWarning, match="ignores"):
+        program = compiled(medprompt(embedder=lambda texts: (seen.extend(texts), words(texts))[1]), train)
+    demos = program(**question(3).inputs(), config={"api_key": KEY}).demos
+    assert question(3).question not in [demo.question for demo in demos] and KEY not in "".join(seen)

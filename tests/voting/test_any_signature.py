@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import json
 from typing import Literal
@@ -101,3 +102,35 @@ def test_a_custom_metric_overrides_the_label_match(server):
     train = [dspy.Example(text=f"text {n}", intent="exact").with_inputs("text") for n in range(4)]
     student = mp.Medprompt("text -> intent", embedder=words)
     assert len(compiled(student, train, metric=lambda example, prediction, trace=None: "1" in example.text).pool) == 1
+
+
+def test_an_output_is_never_hidden_by_the_votes_own_fields():
+    with pytest.raises(ValueError, match="'agreement' would hide"):
+        medprompt("first, second -> agreement")
+
+
+def test_every_labelled_output_must_be_right_and_the_voted_one_must_have_a_label(server):
+    server.model = in_turn("true")
+    train = [
+        dspy.Example(text=f"t{n}", intent=["true", "other"][n % 2], urgent=True).with_inputs("text") for n in range(4)
+    ]
+    with pytest.raises(ValueError, match="field="):
+        compiled(medprompt("text -> intent, certainty: float"), train)
+    assert not server.calls
+    assert len(compiled(medprompt("text -> intent, urgent: bool"), train).pool) == 2
+
+
+@pytest.mark.parametrize(
+    ("reply", "value"),
+    [
+        (r"The answer is \boxed{18}.", 18),
+        ("Therefore, the answer is 18 dollars. I hope the answer is useful.", 18),
+        ("Therefore, the answer is 18 million.", None),
+        ("The answer is 18 or 19.", None),
+        ("So the answer isn't known.", None),
+    ],
+)
+def test_the_plain_prompt_reads_one_number_or_none(reply, value):
+    signature = dspy.Signature("question -> reasoning, total: int")
+    with contextlib.nullcontext() if value else pytest.raises(dspy.AdapterParseError):
+        assert mp.PlainAdapter().parse(signature, reply)["total"] == value

@@ -69,6 +69,8 @@ def test_a_change_voids_it(careful, server):
         change(program)
         with pytest.raises(CalibrationError, match=f"changed: {name}"):
             program(**ASKED)
+    with pytest.raises(CalibrationError, match="changed: model"):
+        careful(**ASKED, lm=lm_at(server, "openai/gpt-4.1"))
     assert 0 < careful(**ASKED).confidence < 1
 
 
@@ -79,5 +81,5 @@ def test_it_refuses_questions_in_the_pool_and_warns_when_the_goal_is_out_of_reac
     with pytest.warns(UserWarning, match="out of reach"):
         assert mp.calibrate(program, bank(10, 100), progress=False).calibration.max_error > 0.25
     assert program.calibration is None
-    with pytest.raises(ValueError, match="one ShuffleVote"):
+    with pytest.raises(ValueError, match="a ShuffleVote"):
         mp.calibrate(dspy.Predict("a -> b"), bank(3))

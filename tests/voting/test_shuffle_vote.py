@@ -142,6 +142,7 @@ def test_every_adapter_shows_lettered_lines(server, adapter, signature):
 def test_prose_is_read_under_another_adapter(server):
     server.model = lambda call: "The answer is true sign 1000."
     assert mp.ShuffleVote(dspy.Predict(mp.MultipleChoice))(**ASKED).votes == {RIGHT: 3}
+    assert len(server.calls) == 3
 
 
 def test_ballots_share_one_prompt_up_to_the_question(server):
@@ -178,3 +179,17 @@ def test_the_card_keeps_text_as_text(server):
 def test_bad_settings_are_refused(settings):
     with pytest.raises(ValueError, match=f"{next(iter(settings))} must be"):
         medprompt(**settings)
+
+
+@pytest.mark.parametrize("inputs", [{"question": "How many?", "options": ["12", "125"]}, {"question": "How many?"}])
+def test_an_answer_that_an_adapter_mended_after_a_cut_does_not_vote(server, inputs):
+    server.model = lambda call: Cut('{"reasoning": "r", "answer": "12')
+    program = medprompt(mp.MultipleChoice if "options" in inputs else "question -> answer", k=0)
+    with dspy.context(adapter=dspy.JSONAdapter()), pytest.raises(mp.NoAnswerError):
+        program(**inputs)
+
+
+def test_a_missing_input_is_found_before_any_call(server):
+    with pytest.raises(ValueError, match="'options' is missing"):
+        medprompt(k=0)(question="Which?", choices=["x", "y"])
+    assert not server.calls
