@@ -57,7 +57,7 @@ class Replay:
         return call.formatted(letters[0] if letters else "unclear", REASONING)
 
 
-def in_threads(answer: Callable[[dspy.Example], object], questions: list[dspy.Example], threads: int = 8) -> list:
+def in_threads(answer: Callable[[dspy.Example], object], questions: list[dspy.Example], threads: int = 16) -> list:
     shares = [in_thread(partial(list, map(answer, questions[start::threads]))) for start in range(threads)]
     return [result for share in shares for result in share.result()]
 

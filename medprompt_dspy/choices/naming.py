@@ -14,8 +14,8 @@ _MARKUP = re.compile(
 _FRACTION = re.compile(r"\\[dt]?frac\{(\w{1,20})\}\{(\w{1,20})\}")
 _LETTER_AFTER = re.compile(r" ?\((?:option )?([A-Z]{1,2})\)", re.IGNORECASE)
 _OPENING = re.compile(
-    r"(?:[\s:,\"'“”‘’(\[<【「_#>—–]|-\s|(?:option|choice|letter|most likely|likely|probably|clearly|obviously|definitely"
-    r"|therefore|thus|then|actually|indeed|still)\b,?|选项|应该是|应为){0,40}",
+    r"(?:[\s:,\"'“”‘’(\[<【「_#>—–]|-\s|(?:option|choice|letter|most likely|likely|probably|clearly|obviously"
+    r"|definitely|therefore|thus|then|actually|indeed|still)\b,?|选项|应该是|应为){0,40}",
     re.IGNORECASE,
 )
 _ARTICLE = re.compile(r"(?:an?|the) ", re.IGNORECASE)

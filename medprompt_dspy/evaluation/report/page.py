@@ -14,6 +14,7 @@ from medprompt_dspy.lm.usage import Usage
 from medprompt_dspy.support.digests import jsonable
 
 _REPLY_CHARS = 4_000
+_LABEL_WIDTH, _LABEL_HEIGHT = 0.2, 0.06  # As shares of the axes.
 
 
 @cache
@@ -93,8 +94,12 @@ def _cost_chart(summary: dict[str, Any]) -> dict[str, Any]:
     steps = {row["name"]: row["step"] for row in summary["ladder"]} | {summary["control"]["name"]: "control"}
     points = [(bill(row["cost"]), row["accuracy"].value, row["name"]) for row in rows]
     chart = _chart(points, "${:,.3g}" if in_dollars else "{:,.0f}")
-    for point in chart["points"]:
-        point["label"] = steps.get(point["name"])
+    placed: list[dict[str, Any]] = []
+    for point in sorted((each for each in chart["points"] if each["name"] in steps), key=lambda each: -each["y"]):
+        # A label moves down until it clears those above it.
+        above = [each["label_y"] - _LABEL_HEIGHT for each in placed if abs(each["x"] - point["x"]) < _LABEL_WIDTH]
+        point |= {"label": steps[point["name"]], "label_y": min([point["y"], *above])}
+        placed.append(point)
     chart["line"] = [point for name in list(steps)[:-1] for point in chart["points"] if point["name"] == name]
     return chart | {"unit": "Dollars for 1,000 questions" if in_dollars else "Tokens a question"}
 
