@@ -175,13 +175,8 @@ def _carried_over(entries: list[Entry], before: Pool, pool: Pool) -> tuple[Entry
         old = earlier.get(entry.id)
         if old and old.status == "removed":
             return replace(entry, status="removed", demos={})
-        return (
-            old
-            if old
-            and old.status != "refused"
-            and same_recipe
-            and (old.inputs, old.labels) == (entry.inputs, entry.labels)
-            else entry
-        )
+        if not (old and same_recipe) or old.status == "refused":
+            return entry
+        return old if (old.inputs, old.labels) == (entry.inputs, entry.labels) else entry
 
     return tuple(map(carry, entries))
