@@ -54,11 +54,14 @@ def cpu_a_ballot(program: mp.Medprompt, test: list[dspy.Example], bare: Callable
 
 
 def call_rate(program: mp.Medprompt, test: list[dspy.Example], bare: Callable[[dspy.Example], object]) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        start = time.perf_counter()
-        calls = mp.evaluate(program, test, final=True, num_threads=64, progress=False, out=folder).spent.calls
-        mine = calls / (time.perf_counter() - start)
-    theirs = calls / timed(partial(in_threads, bare, (test * 5)[:calls], 64))
+    def rates() -> tuple[float, float]:
+        with tempfile.TemporaryDirectory() as folder:
+            start = time.perf_counter()
+            calls = mp.evaluate(program, test, final=True, num_threads=64, progress=False, out=folder).spent.calls
+            ours = calls / (time.perf_counter() - start)
+        return ours, calls / timed(partial(in_threads, bare, (test * 5)[:calls], 64))
+
+    mine, theirs = map(statistics.median, zip(*(rates() for _ in range(3)), strict=True))
     print(f"Calls a second, 64 in flight: {mine:.0f} against {theirs:.0f}, {mine / theirs:.1%}")
 
 

@@ -4,7 +4,6 @@ import csv
 import multiprocessing
 import statistics
 import tempfile
-import tracemalloc
 from functools import partial
 from pathlib import Path
 
@@ -46,11 +45,16 @@ def build(data_dir: Path, file: Path) -> None:
     print(f"Save: {timed(partial(program.save, file)):.1f} s, {file.stat().st_size / 1e6:.0f} MB")
 
 
+def peak_bytes() -> int:
+    """The most memory that this process has held, on Linux."""
+    peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
+    return int(peak.split()[1]) * 1024
+
+
 def use(file: Path) -> None:
     program = mp.Medprompt(embedder=embed)
     seconds = timed(partial(program.load, file))
-    peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
-    print(f"Load: {seconds:.1f} s, peak {int(peak.split()[1]) * 1024 / 1e9:.2f} GB")
+    print(f"Load: {seconds:.1f} s, peak {peak_bytes() / 1e9:.2f} GB")
     print(f"Copy: {statistics.median(timed(program.deepcopy) for _ in range(9)) * 1e3:.2f} ms")
     vectors = program.pool.vectors
     look_ups = [partial(program.module.look_up, {"question": f"Q{n}", "options": ["x", "y"]}) for n in range(200)]
@@ -70,6 +74,7 @@ def growth(data_dir: Path, folder: Path) -> None:
 
     with Loopback(lambda call: (server.calls.clear(), call.formatted("A", REASONING))[1]) as server:
         dspy.configure(lm=dspy.LM("openai/gpt-4.1-mini", api_base=server.url, api_key="none", cache=False))
+        before = peak_bytes()
         for times in (1, 10):
             file = folder / f"{times}.csv"
             with file.open("w", newline="", encoding="utf-8") as handle:
@@ -81,10 +86,7 @@ def growth(data_dir: Path, folder: Path) -> None:
                 timed(partial(mp.load_questions, file)),
                 timed(partial(run, file, folder / f"timed{times}")),
             )
-            tracemalloc.start()
-            run(file, folder / f"traced{times}")
-            peak = tracemalloc.get_traced_memory()[1] / 1e6
-            tracemalloc.stop()
+            peak = (peak_bytes() - before) / 1e6
             print(f"{times * len(test):,} questions: read {reading:.2f} s; in all {whole:.1f} s, {peak:.0f} MB")
 
 

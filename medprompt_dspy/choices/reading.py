@@ -52,6 +52,11 @@ def read_answer(reply: str, options: Sequence[str], *, truncated: bool = False, 
     if POSITIONS.get(reply, len(options)) < len(options) and not truncated:
         return POSITIONS[reply]
     reply = without_thinking(reply)
+    # Nearly every reply ends just as it was asked to.
+    opening, _, ending = reply.rstrip().rpartition(f"\n{CUE} [")
+    position = POSITIONS.get(ending.removesuffix("]."), len(options))
+    if opening and position < len(options) and not truncated and not any(CUE in text for text in (question, *options)):
+        return position
     namer = Namer(options)
     denied: set[int | Unnamed] = set()
     for statement in asserted(reply, [question, *options]):

@@ -99,9 +99,12 @@ def _storable(ballot: Ballot) -> Ballot:
 
 def _near_copy(lookup: Lookup, item: Item, leave_one_out: bool) -> str | None:
     """A neighbour with most of the same word pairs. Words, not cosines, mean the same under every embedder."""
-    own = _word_pairs(lookup.inputs) if lookup.found.passed else set()
+    text = search_text(lookup.inputs)
+    own = _word_pairs(text) if lookup.found.passed else set()
     for entry in lookup.found.passed[:_NEIGHBOURS_COMPARED]:
-        pairs = _word_pairs(entry.inputs)
+        other = search_text(entry.inputs)
+        # Most neighbours differ too much in length to be worth splitting into words.
+        pairs = _word_pairs(other) if 0.7 < len(other) / max(len(text), 1) < 1.4 else set()
         if len(own & pairs) >= NEAR_COPY_OVERLAP * len(own | pairs) and entry.status != "removed":
             stem = stem_key(entry.inputs)
             is_itself = stem == stem_key(lookup.inputs)
@@ -110,7 +113,12 @@ def _near_copy(lookup: Lookup, item: Item, leave_one_out: bool) -> str | None:
     return None
 
 
-def _word_pairs(inputs: dict[str, Any]) -> set[tuple[bytes, bytes]]:
-    text = search_text(inputs).casefold()
-    words = _CHINESE.sub(r" \g<0> ", text).encode().translate(_PUNCTUATION_AS_SPACES).split()
+def _word_pairs(text: str) -> set[tuple[bytes, bytes]]:
+    words = (
+        (text if text.isascii() else _CHINESE.sub(r" \g<0> ", text))
+        .casefold()
+        .encode()
+        .translate(_PUNCTUATION_AS_SPACES)
+        .split()
+    )
     return set(zip([b"", *words], words, strict=False))

@@ -9,7 +9,6 @@ from dspy.clients.backend_selection import CLIENT_KEYS, select_backend
 from dspy.clients.call_result import CallResult, response_text
 from dspy.clients.costs import estimate_cost
 from dspy.clients.errors import error_boundary, wrap_error
-from dspy.clients.model_metadata import model_info
 from dspy.clients.requests import build_request, generation_options
 
 __all__ = [
@@ -21,7 +20,6 @@ __all__ = [
     "error_boundary",
     "estimate_cost",
     "generation_options",
-    "model_info",
     "openai_model_has_cache_options",
     "parse_value",
     "request_to_dict",

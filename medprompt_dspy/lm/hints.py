@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from hashlib import sha256
 from typing import Any
 
 from dspy import lm15
@@ -9,7 +10,6 @@ from dspy import lm15
 from medprompt_dspy.lm.dspy_internals import openai_model_has_cache_options
 from medprompt_dspy.lm.route import Route
 from medprompt_dspy.lm.usage import message_text
-from medprompt_dspy.support.digests import digest
 
 SHORTEST_CACHED_TOKENS = 1_024
 SHORTEST_CACHED_BYTES = 3 * SHORTEST_CACHED_TOKENS  # Dense text runs to three bytes a token.
@@ -27,7 +27,7 @@ def with_hints(request: lm15.Request, route: Route, *, reuses_prefix: bool) -> l
     last_demo = len(request.messages) - 2
     if reuses_prefix and last_demo >= 0 and request.config.cache is None:
         if is_openai:
-            key = digest(str(request.system), [message_text(message) for message in request.messages[:-1]])
+            key = sha256("".join(map(message_text, request.messages[:-1])).encode()).hexdigest()[:32]
             # A mark can sit only on a user's turn, and older models refuse it.
             mark = max(last_demo - 1, 0) if openai_model_has_cache_options(route.model) else None
             hints["cache"] = lm15.CacheConfig(key=key, prefix_until_index=mark)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from enum import EnumMeta
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Literal, get_args, get_origin
 
 import dspy
@@ -82,7 +82,7 @@ class PlainAdapter(dspy.Adapter):
             if answer in demo:
                 value = f"[{demo[answer]}]" if lettered else as_text(demo[answer])
                 reply = f"{demo.get('reasoning') or ''}\n{CUE} {value}.".lstrip() if reasons else value
-                messages += [lm15.Message.user(_turn(names, demo)), lm15.Message.assistant(reply or "-")]
+                messages += _exchange(_turn(names, demo), reply or "-")
         messages.append(lm15.Message.user(_turn(names, inputs)))
         return Prompt(system=_instructions(signature, answer, reasons, lettered), messages=tuple(messages))
 
@@ -110,6 +110,12 @@ class PlainAdapter(dspy.Adapter):
             return _outputs(signature, reasoning, parse_value(next(known, value), annotation))
         except ValueError as error:
             raise _unreadable(signature, completion) from error
+
+
+@lru_cache(maxsize=1_024)
+def _exchange(asked: str, replied: str) -> tuple[lm15.Message, lm15.Message]:
+    """Every ballot of a question repeats its demos, and building a message costs more than looking it up."""
+    return lm15.Message.user(asked), lm15.Message.assistant(replied)
 
 
 def _unreadable(signature: type[dspy.Signature], reply: str) -> Exception:

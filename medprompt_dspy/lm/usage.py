@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from dspy import lm15
 
-from medprompt_dspy.lm.dspy_internals import estimate_cost, model_info
+from medprompt_dspy.lm.dspy_internals import estimate_cost
 from medprompt_dspy.lm.route import Route
 
 BYTES_PER_TOKEN = 4
 BATCH_DISCOUNT = 0.5
+_LONG_PROMPT_TOKENS = 32_000  # Past this, some models charge more.
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,11 +70,17 @@ class Reply(NamedTuple):
 
 
 @cache
-def list_price(provider: str | None, model: str) -> tuple[float, float, float] | None:
-    """Dollars a fresh, a cached and an output token, from DSPy's price table."""
-    info = model_info(provider, model) if provider else {}
-    fresh, output = info.get("input_cost_per_token"), info.get("output_cost_per_token")
-    return None if fresh is None or output is None else (fresh, info.get("cache_read_input_token_cost", fresh), output)
+def list_price(provider: str | None, model: str) -> tuple[float, ...] | None:
+    """Dollars a fresh, a cached and an output token, as DSPy would price one of each."""
+
+    def price_of(tokens: lm15.Usage) -> float | None:
+        response = lm15.Response(None, model, lm15.Message.assistant("-"), "stop", tokens)
+        return estimate_cost(response, provider=provider, requested_model=model)[0]
+
+    kinds = ((1, 0, 0), (1, 1, 0), (0, 0, 1))
+    rates = [price_of(lm15.Usage(input_tokens=a, cache_read_tokens=b, output_tokens=c)) for a, b, c in kinds]
+    known = tuple(rate for rate in rates if rate is not None)
+    return known if len(known) == len(kinds) else None
 
 
 def priced(route: Route, fresh: float, cached: float, output: float, *, batch: bool = False) -> float | None:
@@ -84,14 +91,18 @@ def priced(route: Route, fresh: float, cached: float, output: float, *, batch: b
 
 
 def usage_of(route: Route, request: lm15.Request, response: lm15.Response, *, batch: bool = False) -> Usage:
-    dollars = None
-    if route.provider is None or list_price(route.provider, route.model):
-        dollars, _ = estimate_cost(response, provider=route.provider, requested_model=route.model, request=request)
-    if batch and dollars is not None:
-        dollars *= BATCH_DISCOUNT
     tokens = response.usage
-    cached = tokens.cache_read_tokens or 0
-    return Usage(1, (tokens.input_tokens or 0) - cached, cached, tokens.output_tokens or 0, dollars)
+    cached, output = tokens.cache_read_tokens or 0, tokens.output_tokens or 0
+    fresh = (tokens.input_tokens or 0) - cached
+    tier = (response.provider_data or {}).get("service_tier") or request.config.service_tier or "default"
+    # DSPy's full pricing takes a fifth of a call's CPU time, and it has run once already.
+    has_one_rate = tier == "default" and not (tokens.cache_write_tokens or tokens.reasoning_tokens)
+    if route.provider and has_one_rate and output and 0 < fresh + cached < _LONG_PROMPT_TOKENS:
+        dollars = priced(route._replace(model=response.model), fresh, cached, output)
+        dollars = priced(route, fresh, cached, output) if dollars is None else dollars
+    else:
+        dollars, _ = estimate_cost(response, provider=route.provider, requested_model=route.model, request=request)
+    return Usage(1, fresh, cached, output, dollars and dollars * (BATCH_DISCOUNT if batch else 1))
 
 
 def message_text(message: lm15.Message) -> str:

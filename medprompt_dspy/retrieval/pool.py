@@ -15,6 +15,7 @@ from medprompt_dspy.choices.identity import headline
 from medprompt_dspy.choices.letters import Lettered
 from medprompt_dspy.lm.usage import Usage, total
 from medprompt_dspy.support.digests import digest
+from medprompt_dspy.support.text import one_line
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -155,10 +156,11 @@ class Pool:
                 rows.append({"id": entry.id, "status": entry.status, "question": headline(entry.inputs)})
         table = pd.DataFrame(rows, columns=None if rows else ["id", "status"]).set_index("id")
         idle = ["predictor"] * (len(self.slots) < 2) + ["status"] * (not everything)
+        idle += [name for name in table if all(row.get(name) in ("", None) for row in rows)]
         return table.drop(columns=idle, errors="ignore")
 
     def _repr_html_(self) -> str:
-        table = self.to_pandas().to_html(max_rows=10, classes="tex2jax_ignore mathjax_ignore")
+        table = self.to_pandas().map(one_line).to_html(max_rows=10, classes="tex2jax_ignore mathjax_ignore")
         return f"<p>{self.report}</p>{table}"
 
     def dump(self) -> dict[str, Any]:

@@ -116,6 +116,19 @@ class Wrapper(dspy.Module):
             with replacing(path) as draft:
                 super().save(draft, save_program, modules_to_serialize)
 
+    def load_state(self, state: dict[str, Any], *, allow_unsafe_lm_state: bool = False) -> None:
+        """Load into a copy first, as DSPy does, so that a bad state changes nothing. But decode each pool only once."""
+        trial = dict(self.deepcopy().named_parameters())
+        for name, parameter in trial.items():
+            with reading_saved_program():
+                saved = state[name]
+            parameter.load_state(saved)
+        for name, parameter in self.named_parameters():
+            if isinstance(parameter, State):
+                vars(parameter).update(vars(trial[name]))
+            else:
+                parameter.load_state(state[name])
+
     def load(self, path: str | Path, allow_pickle: bool = False, allow_unsafe_lm_state: bool = False) -> None:
         """Load a saved pool and settings. The model stays the caller's, and no call is made."""
         if Path(path).suffix != ".json":
@@ -124,7 +137,6 @@ class Wrapper(dspy.Module):
         try:
             with reading_saved_program():
                 state = from_json(Path(path).read_bytes())
-                state = {name: state[name] for name, _ in self.named_parameters()}
             self.load_state(state)
         except SavedProgramError as error:
             raise SavedProgramError(f"{path}: {error}") from error
