@@ -8,6 +8,7 @@ from dspy.utils.callback import BaseCallback
 
 import medprompt_dspy as mp
 from evals.loopback import Loopback
+from medprompt_dspy.support.module import find
 from tests.conftest import lm_at
 from tests.simulated import ASKED, bank, compiled, knows, medprompt, prompts, right_letter, words
 
@@ -178,3 +179,10 @@ def test_mipro_on_top(server):
             program, trainset=bank(8, 100), valset=bank(8, 200), num_trials=5, minibatch=False
         )
     assert "ABRACADABRA" in survives(server, optimized, program).system
+
+
+def test_a_programs_history_is_not_searched_for_its_parts():
+    program = pipeline()
+    expected = dict(program.named_sub_modules(type_=dspy.Predict))
+    program.history.append({"anything": dspy.Predict("a -> b")})
+    assert find(program, dspy.Predict) == expected

@@ -80,8 +80,22 @@ def delegate(path: str) -> Any:
 
 
 def find(program: dspy.Module, kind: type[M]) -> dict[str, M]:
-    """Every module of this kind in `program`, itself included, by name."""
-    return dict(program.named_sub_modules(type_=kind))
+    """Every module of this kind in `program`, itself included, by the names of DSPy's `named_sub_modules`.
+
+    That one also walks each module's history, which takes seconds once a program has been in use.
+    """
+    parts, seen = [("self", program)], {id(program)}
+    for name, part in parts:
+        if isinstance(part, dspy.Module):
+            children = [(f"{name}.{key}", value) for key, value in vars(part).items() if key != "history"]
+        else:
+            pairs = part.items() if isinstance(part, dict) else enumerate(part)
+            children = [(f"{name}[{key}]", value) for key, value in pairs]
+        for child_name, child in children:
+            if isinstance(child, (dspy.Module, list, tuple, dict)) and id(child) not in seen:
+                seen.add(id(child))
+                parts.append((child_name, child))
+    return {name: part for name, part in parts if isinstance(part, kind)}
 
 
 class Wrapper(dspy.Module):
