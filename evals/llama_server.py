@@ -69,7 +69,7 @@ def main(data_dir: Path, server: str) -> None:
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as folder:
         write_gguf(Path(folder, "model.gguf"))
-        line = [server, "-m", f"{folder}/model.gguf", "--port", str(port), "-c", "8192", "-np", "1", "-fa", "on"]
+        line = [server, "-m", f"{folder}/model.gguf", "--port", str(port), "-c", "3072", "-np", "1", "-fa", "on"]
         with subprocess.Popen(line, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
             try:
                 for _ in range(120):
@@ -80,10 +80,10 @@ def main(data_dir: Path, server: str) -> None:
                     "hosted_vllm/tiny", api_base=f"http://127.0.0.1:{port}/v1", max_tokens=8, temperature=0, cache=False
                 )
                 with dspy.context(lm=lm):
-                    cost = mp.evaluate(program, test, limit=10, num_threads=1, progress=False).cost
+                    cost = mp.evaluate(program, test, limit=5, num_threads=1, progress=False).cost
                     print(f"{cost}: {cost.cached_tokens / (cost.cached_tokens + cost.fresh_tokens):.0%} reused")
-                    program.k = 60
-                    print(f"Of 60 demos, {len(program(**test[0].inputs()).demos)} fit its context")
+                    program.k = 20
+                    print(f"Of 20 demos, {len(program(**test[0].inputs()).demos)} fit its context")
             finally:
                 process.kill()
 

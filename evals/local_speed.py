@@ -10,6 +10,7 @@ import transformers
 import medprompt_dspy as mp
 from evals import recorded
 from evals.overhead import timed
+from medprompt_dspy.lm import local
 from medprompt_dspy.lm.usage import message_text
 
 MODEL, MAX_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 64
@@ -34,17 +35,16 @@ def main(data_dir: Path, questions: int) -> None:
         tokens = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
         model.generate(**tokens, max_new_tokens=MAX_TOKENS, do_sample=False)
 
-    lm("Load the model.", max_tokens=1)
     seconds = {}
-    # Each setting runs through all the questions, so that none finds its own prefix from the other's turn.
     for program.stop_early in (True, False):
+        # A freshly loaded model, so that neither setting finds prefixes left by the other.
+        local._model.cache_clear()
+        lm("Load the model.", max_tokens=1)
         seconds[program.stop_early] = sum(timed(partial(program, **each.inputs())) for each in test[:questions])
-        requests = [entry["request"] for entry in lm.history[-5 * questions :]]
-        for filler in range(4):
-            lm(f"{filler} " + "forget " * 4_500, max_tokens=1)
+    requests = [entry["request"] for entry in lm.history[-5 * questions :]]
     theirs = sum(timed(partial(plain, request)) for request in requests)
     for name, mine in (("default", seconds[True]), ("all five ballots", seconds[False])):
-        print(f"{name}: {mine / questions:.1f} s a question against {theirs / questions:.1f} s, {theirs / mine:.1f}x")
+        print(f"{name}: {mine / questions:.1f} s a question against {theirs / questions:.1f} s, {theirs / mine:.2f}x")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import click
 import dspy
+from dspy.clients.base_lm import GLOBAL_HISTORY
 
 import medprompt_dspy as mp
 from evals import baselines, recorded
@@ -53,8 +54,13 @@ def cpu_a_ballot(program: mp.Medprompt, test: list[dspy.Example], bare: Callable
     print(f"CPU a ballot: {mine * 1e3:.2f} ms against {theirs * 1e3:.2f} ms, {mine / theirs:.2f}x")
 
 
-def call_rate(program: mp.Medprompt, test: list[dspy.Example], bare: Callable[[dspy.Example], object]) -> None:
+def call_rate(
+    program: mp.Medprompt, test: list[dspy.Example], bare: Callable[[dspy.Example], object], histories: list[list]
+) -> None:
     def rates() -> tuple[float, float]:
+        # The garbage collector would otherwise charge us for the history that the bare calls leave behind.
+        for history in (GLOBAL_HISTORY, dspy.settings.lm.history, dspy.settings.trace, *histories):
+            history.clear()
         with tempfile.TemporaryDirectory() as folder:
             start = time.perf_counter()
             calls = mp.evaluate(program, test, final=True, num_threads=64, progress=False, out=folder).spent.calls
@@ -87,7 +93,9 @@ def main(data_dir: Path) -> None:
 
     cpu_a_ballot(program, test[:200], bare)
     with dspy.context(lm=lm.copy(temperature=0.2)):
-        call_rate(program, test, bare)
+        call_rate(
+            program, test, bare, [each.history for each in (lm, predict, program, program.module, program.predictor)]
+        )
     with dspy.context(lm=lm.copy(temperature=0.3)):
         five = [timed(partial(baselines.paper, each, demos[each.question], parallel=True)) for each in test[:100]]
         print(f"Median seconds a question, five parallel calls: {statistics.median(five):.3f}")

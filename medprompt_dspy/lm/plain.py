@@ -77,7 +77,7 @@ class PlainAdapter(dspy.Adapter):
             raise ValueError("PlainAdapter needs inputs that are text or numbers, and one output besides `reasoning`.")
         names, (answer,) = list(signature.input_fields), answer_fields(signature)
         reasons, lettered = "reasoning" in signature.output_fields, is_multiple_choice(signature)
-        messages = []
+        messages: list[lm15.Message] = []
         for demo in demos:
             if answer in demo:
                 value = f"[{demo[answer]}]" if lettered else as_text(demo[answer])

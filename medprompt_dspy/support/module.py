@@ -139,7 +139,7 @@ class Wrapper(dspy.Module):
             parameter.load_state(saved)
         for name, parameter in self.named_parameters():
             if isinstance(parameter, State):
-                vars(parameter).update(vars(trial[name]))
+                parameter.__dict__ = vars(trial[name])
             else:
                 parameter.load_state(state[name])
 
