@@ -82,7 +82,8 @@ class NearestLabel(dspy.Module):
     def __init__(self, program: Medprompt) -> None:
         super().__init__()
         knn, names = program.module, answer_fields(program.predictor.signature)
-        self.pool, self.pool_hash, self.equal = knn.pool, knn.pool.fingerprint, program.voting.equal
+        self.pool, self.equal = knn.pool, program.voting.equal
+        self.pool_hash = knn.pool.fingerprint  # A run's settings take in simple attributes, so another pool is refused.
         self.embed = lambda inputs: knn.embedding([knn.search_text(inputs)])[0]
         self.field = program.voting.field or ("answer" if "answer" in names else names[-1])
 
