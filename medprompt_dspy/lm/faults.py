@@ -37,4 +37,6 @@ def is_refusal(error: object) -> bool:
 def is_hopeless(error: object) -> bool:
     """No other call will fare better: a bad key, no credit or an unknown model."""
     not_found = isinstance(error, dspy.LMError) and error.status == 404
-    return isinstance(error, _HOPELESS) or not_found or _says(_NO_ACCESS, error)
+    # A hosted embedder's errors are those of the `openai` client.
+    no_embedder = getattr(error, "status_code", None) in (401, 403, 404)
+    return isinstance(error, _HOPELESS) or not_found or no_embedder or _says(_NO_ACCESS, error)

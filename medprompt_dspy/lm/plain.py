@@ -18,6 +18,7 @@ from medprompt_dspy.choices.values import same_value
 from medprompt_dspy.lm.dspy_internals import build_request, candidate_calls, parse_value, response_text
 from medprompt_dspy.support.steps import Step, Steps, adrive, drive
 
+_LONGEST_TYPED_VALUE = 400
 _PLAIN_TYPES = (str, int, float, bool, list[str], str | None)
 
 
@@ -97,12 +98,15 @@ class PlainAdapter(dspy.Adapter):
                 raise _unreadable(signature, completion)
         elif "reasoning" in signature.output_fields:
             raise _unreadable(signature, completion)
-        value = re.sub(r"\$?\\boxed\{(.*)\}\$?", r"\1", value.partition("\n")[0]).strip().rstrip(".").strip("*` ")
-        if not value:
-            raise _unreadable(signature, completion)
+        value = re.sub(r"\$?\\boxed\{(.{0,200})\}\$?", r"\1", value.partition("\n")[0]).strip().rstrip(".").strip("*` ")
         annotation = signature.output_fields[answer_fields(signature)[0]].annotation
+        # DSPy's parser of typed values can take minutes, or all the stack, on a long line.
+        if not value or (annotation is not str and len(value.partition(". ")[0]) > _LONGEST_TYPED_VALUE):
+            raise _unreadable(signature, completion)
         if annotation in (int, float):
-            value = re.sub(r"\$|,(?=\d{3}\b)|(?<=\d)(?:\.| (?!thousand|[mb]illion))[^\d]*$", "", value)
+            value = re.sub(
+                r"\$|,(?=\d{3}\b)|(?<=\d)(?:\.| (?!thousand|[mb]illion))[^\d]*$", "", value[:_LONGEST_TYPED_VALUE]
+            )
         elif annotation is not str:
             value = value.partition(". ")[0]
         try:

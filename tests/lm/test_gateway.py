@@ -5,6 +5,7 @@ import zlib
 from collections import Counter
 
 import dspy
+import openai
 import pytest
 
 import medprompt_dspy as mp
@@ -148,3 +149,10 @@ def test_max_cost_is_neither_passed_by_long_replies_nor_reached_early_by_a_high_
             medprompt(), trainset=bank(500)
         )
     assert 0.8 * budget < teleprompter.spent.dollars <= budget
+
+
+def test_a_hosted_embedders_bad_key_stops_the_run_too(server):
+    program = compiled(medprompt(embedder=dspy.Embedder("openai/words", api_base=server.url, api_key=KEY)))
+    server.embed = always(Fault(401))
+    with pytest.raises(openai.AuthenticationError):
+        mp.evaluate(program, bank(200, 100), progress=False)

@@ -128,6 +128,7 @@ def test_every_labelled_output_must_be_right_and_the_voted_one_must_have_a_label
         ("Therefore, the answer is 18 million.", None),
         ("The answer is 18 or 19.", None),
         ("So the answer isn't known.", None),
+        pytest.param("The answer is " + "[" * 10**6, None, id="a megabyte of brackets"),
     ],
 )
 def test_the_plain_prompt_reads_one_number_or_none(reply, value):
