@@ -5,7 +5,7 @@ import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import dspy
@@ -123,10 +123,17 @@ class Run:
 
         workers = [in_thread(worker) for _ in range(min(self.num_threads, len(items)))]
         for _ in workers:
-            while (result := finished.get()) is not None:
+            while (result := _next(finished)) is not None:
                 yield result
                 if isinstance(self._stopped_by, dspy.LMError):
                     return
+
+
+def _next(finished: "queue.SimpleQueue[Any]") -> Any:
+    """Wait in short spells: Ctrl-C may be delivered to a worker, and then doesn't wake this thread."""
+    while True:
+        with suppress(queue.Empty):
+            return finished.get(timeout=0.1)
 
 
 @contextmanager

@@ -137,10 +137,13 @@ def test_after_an_interruption_only_calls_in_flight_are_paid_again(cli, server, 
 
     server.model = holds
     with cli(*line, "--out", "resumed.json", "--threads", 4, wait=False) as process:
-        assert reached.wait(120)
-        process.send_signal(how)
-        assert "Traceback" not in process.communicate(timeout=120)[1]
-    stopped.set()
+        try:
+            assert reached.wait(60)
+            process.send_signal(how)
+            assert "Traceback" not in process.communicate(timeout=20)[1]
+        finally:
+            process.kill()
+            stopped.set()
     cli(*line, "--out", "resumed.json")
     assert result("resumed.json") == result("clean.json") and len(server.calls) <= needed + 8
 

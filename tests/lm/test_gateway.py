@@ -1,4 +1,5 @@
 import json
+import signal
 import threading
 import time
 import zlib
@@ -156,3 +157,23 @@ def test_a_hosted_embedders_bad_key_stops_the_run_too(server):
     server.embed = always(Fault(401))
     with pytest.raises(openai.AuthenticationError):
         mp.evaluate(program, bank(200, 100), progress=False)
+
+
+def test_ctrl_c_is_heard_when_it_lands_on_another_thread_while_every_call_stalls(server):
+    released, timed_out = threading.Event(), []
+
+    def stalls(call):
+        time.sleep(0.2)
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        timed_out.append(not released.wait(30))
+        return knows(call)
+
+    server.model = stalls
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            compiled(trainset=bank(1))
+    finally:
+        released.set()
+        signal.signal(signal.SIGINT, before)
+    assert not any(timed_out)
