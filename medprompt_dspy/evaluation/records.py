@@ -79,7 +79,7 @@ def record_of(item: Item, repeat: int, prediction: Any, log: list[Any], *, leave
         record.label = LETTERS[label_position(item.example["answer"], options)]
     elections = noted(log, Election)
     record.ballots = [_storable(ballot) for election in elections for ballot in election.ballots]
-    if len(elections) == 1 and (counts := tally.count(elections[0].votes)):
+    if len(elections) == 1 and (counts := elections[0].counts):
         record.tally, record.margin = sorted(counts.values(), reverse=True), tally.margin(elections[0].votes)
     sent = noted(log, Sent)
     record.short_of_demos = any(len(each.neighbours) < each.lookup.k for each in sent)

@@ -12,7 +12,6 @@ from medprompt_dspy.bootstrap.candidates import answer_text, example_of
 from medprompt_dspy.bootstrap.teleprompter import BootstrapVerifiedCoT
 from medprompt_dspy.choices.identity import stem_key
 from medprompt_dspy.choices.letters import LETTERS, options_in, text_positions
-from medprompt_dspy.choices.signature import answer_fields
 from medprompt_dspy.lm.predictor import copy_of
 from medprompt_dspy.lm.scope import current
 from medprompt_dspy.medprompt import Medprompt
@@ -20,6 +19,7 @@ from medprompt_dspy.retrieval.embedding import Embedding
 from medprompt_dspy.retrieval.pool import Pool
 from medprompt_dspy.retrieval.ranking import ranked
 from medprompt_dspy.support.digests import digest
+from medprompt_dspy.voting.ballot import voted_field
 
 
 class Variant(NamedTuple):
@@ -81,11 +81,11 @@ class NearestLabel(dspy.Module):
 
     def __init__(self, program: Medprompt) -> None:
         super().__init__()
-        knn, names = program.module, answer_fields(program.predictor.signature)
+        knn = program.module
         self.pool, self.equal = knn.pool, program.voting.equal
         self.pool_hash = knn.pool.fingerprint  # A run's settings take in simple attributes, so another pool is refused.
         self.embed = lambda inputs: knn.embedding([knn.search_text(inputs)])[0]
-        self.field = program.voting.field or ("answer" if "answer" in names else names[-1])
+        self.field = voted_field(program.predictor.signature.output_fields, program.voting.field)
 
     def forward(self, **inputs: Any) -> dspy.Prediction:
         hidden = {stem_key(inputs), *current().hidden}

@@ -12,7 +12,7 @@ from medprompt_dspy.support.module import find
 from medprompt_dspy.support.steps import Steps, blocking
 from medprompt_dspy.voting.ballot import cast
 from medprompt_dspy.voting.election import Election
-from medprompt_dspy.voting.tally import count, winner
+from medprompt_dspy.voting.tally import winner
 
 _JUDGE = MultipleChoice.with_instructions(
     "The options are separate attempts at the task in the question. Choose the one that is most likely to be right."
@@ -21,8 +21,8 @@ _JUDGE = MultipleChoice.with_instructions(
 
 def nearest_the_others(election: Election, embedding: Embedding) -> Steps[int]:
     """The vote whose embedding is nearest the sum of all the ballots'."""
-    counts = count(election.votes)
-    numbers = [number for number, vote in enumerate(election.votes) if vote == number]
+    counts = election.counts
+    numbers = list(counts)
     vectors = yield blocking(embedding, [as_text(election.ballots[number].vote) or "-" for number in numbers])
     closeness = vectors @ (np.array([counts[number] for number in numbers]) @ vectors)
     return numbers[int(closeness.round(5).argmax())]
@@ -30,8 +30,8 @@ def nearest_the_others(election: Election, embedding: Embedding) -> Steps[int]:
 
 def chosen_by_model(election: Election, module: dspy.Module, inputs: dict[str, object], seed: int) -> Steps[object]:
     """The vote that the module's own model picks. If it names none, the most frequent."""
-    counts = count(election.votes)
-    numbers = [number for number, vote in enumerate(election.votes) if vote == number]
+    counts = election.counts
+    numbers = list(counts)
     judge, task = Reasoner(_JUDGE), ""
     for predictor in find(module, dspy.Predict).values():
         judge.lm, task = predictor.lm, predictor.signature.instructions

@@ -1,5 +1,6 @@
 """Which ballots go out when. They count in their numbered order, however they arrive."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ from medprompt_dspy.lm.batch import Deferred
 from medprompt_dspy.lm.scope import note
 from medprompt_dspy.support.steps import Steps, join, spawn
 from medprompt_dspy.voting.ballot import Ballot, Cast
-from medprompt_dspy.voting.tally import StopRule
+from medprompt_dspy.voting.tally import StopRule, count
 
 Equal = Callable[[Any, Any], bool]
 
@@ -26,10 +27,14 @@ class Election:
     def ballots(self) -> list[Ballot]:
         return [each.ballot for each in self.casts]
 
+    @property
+    def counts(self) -> Counter[int]:
+        """The tally of each distinct vote, in the order first cast."""
+        return count(self.votes)
+
     def add(self, cast: Cast) -> None:
         ballot = cast.ballot
-        rivals = (number for number, vote in enumerate(self.votes) if vote == number)
-        same = (number for number in rivals if self._equal(self.casts[number].ballot.vote, ballot.vote))
+        same = (number for number in self.counts if self._equal(self.casts[number].ballot.vote, ballot.vote))
         self.votes.append(None if ballot.spoiled else next(same, len(self.casts)))
         self.casts.append(cast)
 

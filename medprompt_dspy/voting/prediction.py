@@ -15,7 +15,6 @@ from medprompt_dspy.support.text import shorten
 from medprompt_dspy.voting.ballot import judged_fields, require_free_names
 from medprompt_dspy.voting.election import Election, Equal
 from medprompt_dspy.voting.settings import Voting
-from medprompt_dspy.voting.tally import count
 
 
 class VotePrediction(dspy.Prediction):
@@ -59,7 +58,7 @@ def demo_headline(demo: dspy.Example) -> str:
 
 def announce(election: Election, winner: int, options: list[str] | None, voting: Voting) -> VotePrediction:
     """The outputs of the first ballot that voted for the winner, with the count."""
-    first, counts = election.casts[winner], count(election.votes)
+    first, counts = election.casts[winner], election.counts
     ballot, ballots = first.ballot, election.ballots
     if not isinstance(first.outputs, VotePrediction):
         require_free_names(first.outputs)
@@ -71,11 +70,7 @@ def announce(election: Election, winner: int, options: list[str] | None, voting:
             outputs["reasoning"] = f"This reasoning letters the options as:\n{lettering}\n\n{outputs['reasoning']}"
     prediction = VotePrediction(
         outputs,
-        votes={
-            _as_key(ballots[number].vote): counts[number]
-            for number, vote in enumerate(election.votes)
-            if vote == number
-        },
+        votes={_as_key(ballots[number].vote): tally for number, tally in counts.items()},
         agreement=counts[winner] / counts.total(),
         stopped_early=len(ballots) < election.rule.votes,
         ballots=ballots,

@@ -122,7 +122,7 @@ class ShuffleVote(Wrapper):
         return prediction
 
     def _winner(self, election: Election, inputs: dict[str, Any]) -> Steps[Any]:
-        counts = tally.count(election.votes)
+        counts = election.counts
         if not counts:
             last = shorten(election.ballots[-1].reply, 200)
             raise NoAnswerError(

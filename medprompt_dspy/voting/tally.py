@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
+V = TypeVar("V", bound=Hashable)
 Votes = Sequence[Hashable | None]
 
 
-def count(votes: Votes) -> Counter[Hashable]:
+def count(votes: Sequence[V | None]) -> Counter[V]:
     return Counter(vote for vote in votes if vote is not None)
 
 
