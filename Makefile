@@ -8,7 +8,7 @@ demo: $(VENV)/local.installed
 	$(BIN)/medprompt demo
 
 test: $(VENV)/dev.installed
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

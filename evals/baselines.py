@@ -9,7 +9,7 @@ from functools import partial
 
 import dspy
 
-from medprompt_dspy.answers.letters import LETTERS, Lettered
+from medprompt_dspy.answers.options import LETTERS, Lettered
 
 SIGNATURE = dspy.Signature("question, options -> reasoning, answer", "Answer with the letter of the best option.")
 Ask = Callable[..., dspy.Prediction]

@@ -10,7 +10,7 @@ import click
 import numpy as np
 import pandas as pd
 
-from medprompt_dspy.evaluation.statistics import Z, mean_score, paired
+from medprompt_dspy.runs.statistics import Z, mean_score, paired
 
 LAYOUTS = ("independent", "equal groups", "unequal groups", "one large group", "repeats", "fractional scores")
 CLUSTERS = (2, 3, 5, 10, 30, 100, 300)

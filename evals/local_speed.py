@@ -23,7 +23,7 @@ from dspy import lm15
 
 import medprompt_dspy as mp
 from evals import recorded
-from medprompt_dspy.calls.usage import message_text
+from medprompt_dspy.calls.prices import message_text
 
 MODEL, MAX_TOKENS, DEMOS, ORDERS = "HuggingFaceTB/SmolLM2-135M-Instruct", 64, 5, 5
 

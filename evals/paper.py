@@ -9,8 +9,7 @@ import click
 import dspy
 
 import medprompt_dspy as mp
-from medprompt_dspy.calls.facts import facts_of
-from medprompt_dspy.calls.route import route_of
+from medprompt_dspy.calls.models import facts_of, route_of
 from medprompt_dspy.dspy_compat import build_request
 
 TEMPERATURE = 0.7  # The paper samples above zero; this value is our choice.

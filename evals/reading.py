@@ -9,9 +9,9 @@ from pathlib import Path
 import click
 
 from evals import recorded
-from medprompt_dspy.answers.letters import LETTERS
+from medprompt_dspy.answers.options import LETTERS
+from medprompt_dspy.answers.orders import free_positions
 from medprompt_dspy.answers.reading import read_answer
-from medprompt_dspy.answers.rules import free_positions
 
 Reply = tuple[str, list[str], str | None]
 """A reply, its options, and the letter that it was recorded as, if any."""

@@ -11,8 +11,8 @@ from dspy import lm15
 
 import medprompt_dspy as mp
 from evals.recorded import read, read_prices
-from medprompt_dspy.answers.letters import LETTERS
-from medprompt_dspy.calls.usage import message_text
+from medprompt_dspy.answers.options import LETTERS
+from medprompt_dspy.calls.prices import message_text
 from medprompt_dspy.voting.shuffle_vote import orders_for
 
 

@@ -17,9 +17,8 @@ from evals.bill import REASONING
 from evals.loopback import Loopback
 from evals.overhead import simulated_lm, timed
 from medprompt_dspy.answers.reading import read_answer
-from medprompt_dspy.evaluation.variants import random_directions
-from medprompt_dspy.retrieval.entries import Entry
-from medprompt_dspy.retrieval.pool import Pool
+from medprompt_dspy.retrieval.pool import Entry, Pool
+from medprompt_dspy.studies.variants import random_directions
 
 DEMOS, DIMENSIONS = 200_000, 384
 

@@ -13,9 +13,9 @@ import click
 import pandas as pd
 
 from evals.recorded import data_dir, read
-from medprompt_dspy.answers.letters import LETTERS
-from medprompt_dspy.evaluation.records import Record
-from medprompt_dspy.evaluation.suspects import suspects_in
+from medprompt_dspy.answers.options import LETTERS
+from medprompt_dspy.runs.records import Record
+from medprompt_dspy.studies.suspects import suspects_in
 from medprompt_dspy.voting.ballot import Ballot
 
 SETS = ("medqa", "medmcqa", "mmlu")

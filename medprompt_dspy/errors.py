@@ -42,6 +42,10 @@ class RunFolderError(RuntimeError):
     """The folder belongs to other settings or another process, or is damaged."""
 
 
+class OutputError(ValueError):
+    """An output can't be written where it was asked for, or would replace a file that isn't an earlier one."""
+
+
 class QuestionFileError(ValueError):
     """A file of questions can't be read. The message names the file, the row and the cause."""
 

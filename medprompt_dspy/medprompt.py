@@ -12,7 +12,7 @@ from medprompt_dspy.retrieval.embedding import EmbedderLike
 from medprompt_dspy.retrieval.knn_demos import KNNDemos
 from medprompt_dspy.retrieval.pool import Pool
 from medprompt_dspy.support.state import Setting
-from medprompt_dspy.voting.settings import Consensus, Prefer
+from medprompt_dspy.voting.plan import Consensus, Prefer
 from medprompt_dspy.voting.shuffle_vote import ShuffleVote
 
 

@@ -6,9 +6,8 @@ from typing import Any
 
 import dspy
 
-from medprompt_dspy.answers.kinds import SEVERAL, kind_of
-from medprompt_dspy.answers.values import same_value
-from medprompt_dspy.retrieval.entries import label_of
+from medprompt_dspy.answers.kinds import SEVERAL, kind_of, same_value
+from medprompt_dspy.retrieval.pool import label_of
 from medprompt_dspy.voting.fields import judged
 
 Metric = Callable[..., Any]

@@ -35,7 +35,7 @@ def isolated(tmp_path, monkeypatch):
     dspy.configure_cache(enable_disk_cache=False)
     monkeypatch.setattr("medprompt_dspy.calls.sending.PAUSES", (0.001,))
     monkeypatch.setattr("medprompt_dspy.calls.prices._set_by_user", {})
-    monkeypatch.setattr("medprompt_dspy.calls.logprobs._most_rivals", {})
+    monkeypatch.setattr("medprompt_dspy.calls.hints._most_rivals", {})
     # Ports are used again, and a new server hasn't earned the last one's pace.
     sending._pace.cache_clear()
     sending._cut_watch.cache_clear()

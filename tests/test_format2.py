@@ -10,7 +10,7 @@ import pytest
 from dspy import lm15
 
 import medprompt_dspy as mp
-from medprompt_dspy.calls.usage import message_text
+from medprompt_dspy.calls.prices import message_text
 from tests.simulated import ASKED, bank, medprompt, outcomes, question
 
 FIXTURES = Path(__file__).parent / "fixtures" / "format2"

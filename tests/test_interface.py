@@ -24,7 +24,7 @@ def test_a_traceback_at_the_model_call_reads_as_the_method(server):
             return lm15.Response(None, "m", lm15.Message.assistant("[A]"), "stop", lm15.Usage())
 
     compiled(medprompt(votes=1))(**ASKED, lm=dspy.LM("m", engine=Engine(), cache=False))
-    path = ["shuffle_vote", "election", "casting", "knn_demos", "predictor", "plain", "gateway", "sending"]
+    path = ["shuffle_vote", "ballot", "knn_demos", "predictor", "plain", "gateway", "sending"]
     assert [name for name in dict.fromkeys(stacks[0]) if name in path] == path
 
 

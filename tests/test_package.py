@@ -10,7 +10,9 @@ PACKAGE = ROOT / "medprompt_dspy"
 LAYERS = [
     "cli",
     "tuning",
-    "evaluation",
+    "studies",
+    "report",
+    "runs",
     "questions",
     "medprompt",
     "bootstrap",

@@ -7,8 +7,7 @@ import pytest
 
 import medprompt_dspy as mp
 from evals.loopback import Loopback
-from medprompt_dspy.errors import SavedProgramError
-from medprompt_dspy.retrieval.embedding import EmbedderError
+from medprompt_dspy.errors import EmbedderError, SavedProgramError
 from tests.conftest import KEY, lm_at
 from tests.simulated import ASKED, bank, compiled, knows, medprompt, outcomes, prompts, words
 

@@ -8,9 +8,8 @@ from itertools import accumulate
 
 from dspy import lm15
 
-from medprompt_dspy.answers.letters import POSITIONS
-from medprompt_dspy.answers.reading import run_on
-from medprompt_dspy.answers.thinking import end_of_thinking
+from medprompt_dspy.answers.options import POSITIONS
+from medprompt_dspy.answers.reading import end_of_thinking, run_on
 
 # Some servers spell a token as its vocabulary does.
 _SPACES = str.maketrans("Ġ▁Ċ", "  \n")

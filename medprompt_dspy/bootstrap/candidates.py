@@ -7,16 +7,13 @@ from typing import Any, NamedTuple
 import dspy
 
 from medprompt_dspy.answers.identity import fold, headline
-from medprompt_dspy.answers.kinds import kind_for, kind_in, kind_of
-from medprompt_dspy.answers.letters import options_in
+from medprompt_dspy.answers.kinds import canonical, kind_for, kind_in, kind_of
+from medprompt_dspy.answers.options import options_in
 from medprompt_dspy.answers.signature import answer_fields, inputs_of, is_multiple_choice
-from medprompt_dspy.answers.values import canonical
 from medprompt_dspy.errors import located
-from medprompt_dspy.retrieval.entries import Entry, entry_of, label_of
-from medprompt_dspy.retrieval.pool import Pool
-from medprompt_dspy.support.programs import find
+from medprompt_dspy.retrieval.pool import Entry, Pool, entry_of, label_of
+from medprompt_dspy.support.programs import find, innermost, question_in
 from medprompt_dspy.support.text import shorten
-from medprompt_dspy.support.wrapper import innermost, question_in
 from medprompt_dspy.voting.fields import judged
 from medprompt_dspy.voting.shuffle_vote import ShuffleVote
 

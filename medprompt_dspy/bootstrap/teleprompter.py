@@ -1,36 +1,37 @@
 """`BootstrapVerifiedCoT`: the compile stage of Medprompt."""
 
 import sys
+import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import dspy
 from dspy.teleprompt import Teleprompter
 
-from medprompt_dspy.answers.letters import check_question
+from medprompt_dspy.answers.identity import copy_key
+from medprompt_dspy.answers.options import check_question, options_in
 from medprompt_dspy.answers.signature import inputs_of
 from medprompt_dspy.bootstrap.candidates import Candidates, gather, narrowed, require_label
-from medprompt_dspy.bootstrap.extension import Failures, Query, Wanted, extend, require_demos, try_entries
-from medprompt_dspy.bootstrap.labelled import (
-    check_rationales,
-    gets_own_inputs,
-    has_reasoning,
-    is_its_own_demo,
-    labelled,
-    with_rationales,
-)
-from medprompt_dspy.bootstrap.stocking import stock
-from medprompt_dspy.bootstrap.writer import DemoWriter
+from medprompt_dspy.bootstrap.on_demand import Failures, Query, Wanted, extend, require_demos, try_entries
+from medprompt_dspy.bootstrap.writer import DemoWriter, for_attempts, turns_in
 from medprompt_dspy.calls.batch import check_batchable
-from medprompt_dspy.calls.run import Run, paid_run
-from medprompt_dspy.calls.usage import Usage
+from medprompt_dspy.calls.context import ARCHIVE, ATTEMPT, UNOBSERVED, Attempt, Transcript
+from medprompt_dspy.calls.gateway import paid_run, through_gateway
+from medprompt_dspy.calls.prices import Usage
+from medprompt_dspy.calls.replies import Archive, NewRequest
+from medprompt_dspy.calls.run import Run
 from medprompt_dspy.metric import Metric, correct
 from medprompt_dspy.prompts.description import models_of
+from medprompt_dspy.prompts.predictor import Reasoner
 from medprompt_dspy.retrieval.knn_demos import KNNDemos
+from medprompt_dspy.retrieval.lookup import Sent
+from medprompt_dspy.retrieval.pool import Entry, Pool, given
 from medprompt_dspy.support.limits import MAX_THREADS, MAX_VOTES, require_count
-from medprompt_dspy.support.programs import copy_of, find
-from medprompt_dspy.voting.shuffle_vote import ShuffleVote
+from medprompt_dspy.support.programs import copy_of, find, innermost
+from medprompt_dspy.voting.shuffle_vote import ShuffleVote, orders_for
 
 M = TypeVar("M", bound=dspy.Module)
 
@@ -171,3 +172,99 @@ def _query(example: dspy.Example, student: dspy.Module) -> Query:
     inputs = inputs_of(narrowed(example, student))
     check_question(inputs)
     return Query(inputs)
+
+
+def is_its_own_demo(knn: KNNDemos, entry: Entry, *, verifies: bool) -> bool:
+    """Whether the label is all that a demo would hold."""
+    predictor = innermost(knn)
+    if isinstance(predictor, Reasoner):
+        return not predictor.reasoning
+    is_lone = isinstance(predictor, dspy.Predict)
+    return is_lone and not verifies and predictor.signature.output_fields.keys() <= entry.labels.keys()
+
+
+def gets_own_inputs(student: dspy.Module, entry: Entry) -> set[str]:
+    """The names of the `KNNDemos` that are handed an example's own inputs, found by a run that reaches no model."""
+    probe, transcript = for_attempts(student), Transcript()
+    retrievers = find(probe, KNNDemos)
+    for knn in retrievers.values():
+        knn.k = 0
+    # An empty archive stops every call, whichever model it is for.
+    nowhere = {"lm": dspy.settings.lm or dspy.LM("openai/none"), **ARCHIVE.to(Archive({}, is_closed=True))}
+    for turn in range(turns_in(probe)):
+        with (
+            suppress(Exception, NewRequest),
+            dspy.context(**UNOBSERVED, **ATTEMPT.to(Attempt(0, 0, turn))),
+            transcript.recording(**nowhere, **through_gateway()),
+        ):
+            probe(**entry.inputs)
+    reached = {id(sent.lookup.owner) for sent in transcript.of(Sent) if copy_key(sent.lookup.inputs) == entry.id}
+    return {name for name, knn in retrievers.items() if id(knn) in reached}
+
+
+def labelled(entry: Entry, slot: str, signature: Any, seed: int, *, shuffle: bool) -> Entry:
+    """The entry with the example itself as its demo, shuffled as a ballot would be."""
+    order = (
+        orders_for(entry.inputs, seed, first_as_given=False, shuffle=shuffle)[0] if options_in(entry.inputs) else None
+    )
+    return given(entry, slot, signature, None, order)
+
+
+def check_rationales(found: Candidates, column: str | None, retrievers: Iterable[KNNDemos]) -> None:
+    columns = {name for example in found.examples.values() for name in example}
+    reasons = any(map(has_reasoning, retrievers))
+    if column and column not in columns:
+        raise ValueError(f"The training set has no column {column!r}, only {', '.join(sorted(columns))}.")
+    if column and not reasons:
+        raise ValueError("rationales needs a program that reasons.")
+    if reasons and not column and "reasoning" in columns:
+        warnings.warn(
+            'The model writes its own reasoning. To use the training set\'s, pass rationales="reasoning".', stacklevel=3
+        )
+
+
+def has_reasoning(knn: KNNDemos) -> bool:
+    return any("reasoning" in predictor.signature.output_fields for predictor in knn.predictors())
+
+
+def with_rationales(knn: KNNDemos, found: Candidates, column: str, *, is_direct: bool) -> list[Entry]:
+    """A rationale may name options by their letters, so its demo keeps the example's own order."""
+    if not is_direct:
+        raise ValueError(
+            "rationales needs each KNNDemos to get the student's own inputs, and this student changes them."
+        )
+    slot, signature = knn.lone_predictor()
+    return [given(entry, slot, signature, found.examples[entry.id].get(column)) for entry in found.entries]
+
+
+def stock(knn: KNNDemos, name: str, found: Candidates, writer: DemoWriter | None, *, on_demand: bool) -> None:
+    """Give `knn` a pool of the candidates. Those that are untried are left to the writer."""
+    pool = Pool(
+        embedder=knn.embedding.identity(),
+        embedded_fields=knn.fields,
+        repeated=found.repeated,
+        conflicting=found.conflicting,
+        examples=found.examples,
+    )
+    if writer:
+        pool = replace(pool, recipe=writer.recipe, on_demand=on_demand, writer=partial(writer.write, name))
+    earlier, same_recipe = knn.pool.tried(), bool(pool.recipe) and knn.pool.recipe == pool.recipe
+    entries = [_carried_over(entry, earlier.pop(entry.id, None), pool, same_recipe) for entry in found.entries]
+    entries += [old for old in earlier.values() if old.source in ("user", "edited")]
+    knn.pool = replace(pool, entries=tuple(entries))
+
+
+def _carried_over(entry: Entry, old: Entry | None, pool: Pool, same_recipe: bool) -> Entry:
+    """The user's own changes stand, and an earlier outcome does if the same recipe would give it again."""
+    if old is None:
+        return entry
+    if old.status == "removed":
+        return replace(entry, status="removed", demos={})
+    if old.source == "user":
+        return old
+    if (old.inputs, old.labels) != (entry.inputs, entry.labels):
+        return entry
+    if old.source == "edited":
+        return old
+    is_the_models = old.source == entry.source == "model" and old.status not in ("refused", "failed")
+    return old if same_recipe and is_the_models and pool.still_holds(old) else entry

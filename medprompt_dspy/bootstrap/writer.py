@@ -7,25 +7,46 @@ import dspy
 
 from medprompt_dspy.answers.identity import copy_key
 from medprompt_dspy.answers.kinds import kind_for, kind_of
-from medprompt_dspy.answers.letters import options_in
+from medprompt_dspy.answers.options import options_in
 from medprompt_dspy.answers.signature import inputs_of
-from medprompt_dspy.bootstrap.attempt import ATTEMPT, Attempt, turn_of, with_single_ballots
 from medprompt_dspy.bootstrap.candidates import key_of, meanings
-from medprompt_dspy.calls.context import ROLLOUT, Rollout
-from medprompt_dspy.calls.reply import last_answer
-from medprompt_dspy.calls.usage import Usage
+from medprompt_dspy.calls.context import ATTEMPT, HIDDEN, ROLLOUT, Attempt, Rollout, Transcript
+from medprompt_dspy.calls.prices import Usage
+from medprompt_dspy.calls.replies import last_answer
 from medprompt_dspy.errors import RefusedError
 from medprompt_dspy.metric import Metric, correct, score_by
 from medprompt_dspy.prompts.description import describe, describe_code, describe_models, runs_own_code
-from medprompt_dspy.prompts.follow_up import ASKS_AFTER_A_CUT
-from medprompt_dspy.retrieval.entries import Entry, Status, as_demo
+from medprompt_dspy.prompts.predictor import adopt
 from medprompt_dspy.retrieval.knn_demos import KNNDemos
-from medprompt_dspy.retrieval.lookup import HIDDEN
+from medprompt_dspy.retrieval.lookup import Sent
+from medprompt_dspy.retrieval.pool import Entry, Status, as_demo
 from medprompt_dspy.support.digests import digest, jsonable, name_of
 from medprompt_dspy.support.programs import find
 from medprompt_dspy.voting.ballot import NoAnswerError
 from medprompt_dspy.voting.shuffle_vote import ShuffleVote
-from medprompt_dspy.voting.transcript import Transcript
+from medprompt_dspy.voting.tally import Tally
+
+
+def for_attempts(program: dspy.Module) -> dspy.Module:
+    """A copy whose votes need neither their panel nor their calibration."""
+    copied = adopt(program)
+    for vote in find(copied, ShuffleVote).values():
+        # A panel's demos are written by each module's first model.
+        for voter in vote.voters:
+            for predictor in find(vote.modules[voter.module], dspy.Predict).values():
+                predictor.lm = predictor.lm or voter.settings(vote.models).get("lm")
+        vote.calibration, vote.models = None, None
+    return copied
+
+
+def turns_in(program: dspy.Module) -> int:
+    return max((len(vote.modules) for vote in find(program, ShuffleVote).values()), default=1)
+
+
+def turn_of(knn: dspy.Module | None, program: dspy.Module) -> int:
+    """The turn in which a part of the program runs."""
+    modules = (pair for vote in find(program, ShuffleVote).values() for pair in enumerate(vote.modules))
+    return max((turn for turn, module in modules if knn in find(module, dspy.Module).values()), default=0)
 
 
 class DemoWriter:
@@ -54,14 +75,13 @@ class DemoWriter:
         program = teacher if isinstance(teacher, dspy.Module) else student
         # A program with no vote of its own is shuffled from outside.
         shuffles = not find(program, ShuffleVote) and any(options_in(each) for each in examples.values())
-        self._outermost = with_single_ballots(ShuffleVote(program) if shuffles else program, seed)
+        self._outermost = for_attempts(ShuffleVote(program) if shuffles else program)
         self.program = self._outermost.module if shuffles else self._outermost
         self._settings = {
             "lm": teacher if isinstance(teacher, dspy.BaseLM) else dspy.settings.lm,
             "adapter": dspy.settings.adapter,
             **HIDDEN.to(frozenset()),
         }
-        self._settings |= ASKS_AFTER_A_CUT.to(False)
         if isinstance(teacher, dspy.BaseLM):
             self.program.set_lm(teacher)
         for knn in find(self.program, KNNDemos).values():
@@ -107,7 +127,8 @@ class DemoWriter:
         for number in range(self._attempts):
             transcript = Transcript()
             try:
-                passed += [transcript] * self._passes(example, Attempt(number, turn), transcript)
+                if self._passes(example, Attempt(self._seed, number, turn), transcript):
+                    passed.append(transcript)
                 status = "wrong"
             except (NoAnswerError, dspy.AdapterParseError):
                 transcript.note_reading(readable=False)
@@ -116,9 +137,9 @@ class DemoWriter:
             usage, missing = usage + transcript.usage, self._min_correct - len(passed)
             if status == "refused" or not 0 < missing < self._attempts - number:
                 break
-        used = replace(transcript, trace=[]) if missing else passed[0]
+        used = Transcript(transcript.events) if missing else passed[0]
         base = replace(entry, status=status, usage=usage, forced=any(each.forced for each in used.replies))
-        if missing and (ballot := next((tally.ballots[0] for tally in used.tallies if tally.ballots), None)):
+        if missing and (ballot := next((tally.ballots[0] for tally in used.of(Tally) if tally.ballots), None)):
             base = replace(base, reply=ballot.reply, order=ballot.order)
         elif missing and (reply := last_answer(used.replies)):
             base = replace(base, reply=reply.text)
@@ -132,16 +153,18 @@ class DemoWriter:
         with transcript.recording(**self._settings, **ATTEMPT.to(attempt), **ROLLOUT.to(rollout)):
             prediction = self._outermost(**inputs)
         transcript.note_reading(readable=True)
-        judging = Transcript(replies=transcript.replies)
-        with judging.recording():
-            return score_by(self._metric, example, prediction, transcript.trace) > 0
+        try:
+            with (judging := Transcript()).recording(**ATTEMPT.to(None)):
+                return score_by(self._metric, example, prediction, transcript.trace) > 0
+        finally:
+            transcript.events += judging.replies  # They are part of what the demo cost.
 
     def _outcome(self, name: str, entry: Entry, transcript: Transcript) -> Entry:
         knn, signatures, trace = find(self.program, KNNDemos).get(name), self._signatures[name], transcript.trace
         if knn and knn.own_predictors().keys() == signatures.keys():
             slots = {id(predictor): slot for slot, predictor in knn.own_predictors().items()}
             steps = {slots[id(step[0])]: {**step[1], **dict(step[2].items())} for step in trace if id(step[0]) in slots}
-            visits = [sent.lookup.inputs for sent in transcript.sent if sent.lookup.owner is knn]
+            visits = [sent.lookup.inputs for sent in transcript.of(Sent) if sent.lookup.owner is knn]
             if visits and copy_key(visits[-1]) != copy_key(entry.inputs):
                 # The student asked this part something of its own making, and that is what later inputs resemble.
                 entry = replace(entry, inputs=jsonable(visits[-1]), labels={})

@@ -1,15 +1,15 @@
 """What a run has spent, and whether it can afford another call."""
 
+import copy
+import math
 import threading
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from dspy import lm15
 
-from medprompt_dspy.calls.facts import facts_of
-from medprompt_dspy.calls.prices import BATCH, Price, price_of
-from medprompt_dspy.calls.route import Route
-from medprompt_dspy.calls.usage import BYTES_PER_TOKEN, Usage, prompt_tokens
+from medprompt_dspy.calls.models import Route, facts_of
+from medprompt_dspy.calls.prices import BATCH, BYTES_PER_TOKEN, Price, Usage, price_of, prompt_tokens
 from medprompt_dspy.errors import BudgetExceededError
 
 _FIRST_GUESS_TOKENS, _FIRST_GUESS_THINKING = 400, 2_000
@@ -24,18 +24,39 @@ class Claim(NamedTuple):
     most: float
 
 
-class Budget:
-    """Each call in flight holds the most that it could cost, so only the last one admitted can pass `max_cost`."""
+class Account:
+    """What some work has spent, and the most that it may."""
 
     def __init__(self, max_cost: float | None) -> None:
         if max_cost is not None and not max_cost >= 0:
             raise ValueError(f"max_cost must be zero or more dollars, not {max_cost!r}.")
         self.max_cost = max_cost
         self.spent = Usage()
+        self.held_for_timeouts = 0.0
+
+    @property
+    def left(self) -> float:
+        return math.inf if self.max_cost is None else self.max_cost - (self.spent.dollars or 0) - self.held_for_timeouts
+
+
+class Budget:
+    """Each call in flight holds the most that it could cost, so only the last one admitted can pass `max_cost`."""
+
+    def __init__(self, max_cost: float | None) -> None:
+        self.accounts = [Account(max_cost)]  # The whole run's, and then those of the parts that this is in.
         self._held: list[float] = []
-        self._held_for_timeouts = 0.0
         self._replies: dict[str, tuple[Usage, int]] = {}  # By model: their sum, and the longest.
         self._settled = threading.Condition()
+
+    def under(self, account: Account) -> Self:
+        """The same budget, for a part of the work that also has an account of its own."""
+        part = copy.copy(self)
+        part.accounts = [*self.accounts, account]
+        return part
+
+    @property
+    def is_capped(self) -> bool:
+        return any(account.max_cost is not None for account in self.accounts)
 
     def _claim(self, route: Route, request: lm15.Request) -> Claim:
         prompt = prompt_tokens(request)
@@ -61,19 +82,20 @@ class Budget:
             self._held.remove(claim.most)
             if usage:
                 self.charge(usage, None if usage is claim.expected else claim.route)
-            if timed_out:
-                self._held_for_timeouts += max(0.0, claim.most - (claim.expected.dollars or 0))
+            for account in self.accounts if timed_out else ():
+                account.held_for_timeouts += max(0.0, claim.most - (claim.expected.dollars or 0))
             self._settled.notify_all()
 
     def charge(self, usage: Usage, answered_by: Route | None = None) -> None:
         with self._settled:
-            self.spent += usage
+            for account in self.accounts:
+                account.spent += usage
             if answered_by:
                 so_far, longest = self._replies.get(answered_by.name, (Usage(), 0))
                 self._replies[answered_by.name] = so_far + usage, max(longest, usage.output_tokens)
 
     def require(self, dollars: float | None) -> None:
-        if self.max_cost is not None and self.spent.dollars is None:
+        if any(account.max_cost is not None and account.spent.dollars is None for account in self.accounts):
             raise ValueError("max_cost can't be kept, because the server doesn't report how many tokens it used.")
         if not self._fits((dollars or 0) - sum(self._held)):
             raise self.exceeded()
@@ -83,7 +105,7 @@ class Budget:
 
     def batch_round(self, route: Route, requests: dict[str, lm15.Request]) -> dict[str, lm15.Request]:
         """The part of a batch round that fits. Each reply is limited to its share of what is left."""
-        if self.max_cost is None:
+        if not self.is_capped:
             return requests
         chosen, prompts, outputs = dict[str, lm15.Request](), 0.0, 0.0
         longest = self._replies.get(route.name, (None, 0))[1]
@@ -110,10 +132,11 @@ class Budget:
         return self._fits(sum(costs))
 
     def exceeded(self) -> BudgetExceededError:
-        held = self._held_for_timeouts
+        account = min(self.accounts, key=lambda account: account.left)
+        held = account.held_for_timeouts
         timeouts = f", with ${held:,.4f} more set aside for calls that timed out" if held else ""
         return BudgetExceededError(
-            f"Stopped at {self.spent.price} of a budget of ${self.max_cost:g}{timeouts}. "
+            f"Stopped at {account.spent.price} of a budget of ${account.max_cost:g}{timeouts}. "
             "Run it again to go on from here."
         )
 
@@ -125,7 +148,7 @@ class Budget:
 
     def _price(self, route: Route, tier: str | None, prompt: float) -> Price | None:
         price = price_of(route, tier, prompt)
-        if price is None and self.max_cost is not None:
+        if price is None and self.is_capped:
             raise ValueError(
                 f"max_cost can't be kept: what a call to {route.name} costs isn't known. "
                 "Give its price with mp.set_price, or with --price in the command."
@@ -133,7 +156,7 @@ class Budget:
         return price
 
     def _left(self) -> float:
-        return (self.max_cost or 0) - (self.spent.dollars or 0) - sum(self._held) - self._held_for_timeouts
+        return min(account.left for account in self.accounts) - sum(self._held)
 
     def _fits(self, dollars: float | None) -> bool:
-        return self.max_cost is None or (dollars or 0) <= self._left()
+        return (dollars or 0) <= self._left()

@@ -1,16 +1,38 @@
-"""What the gateway needs to know about a call, beyond its request."""
+"""Everything that must cross a user's module: what we tell the parts inside it, and what they report back.
 
+It travels in `dspy.context`, which follows threads, asyncio and `dspy.Parallel`, so no module is changed per call.
+"""
+
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from itertools import count
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import dspy
 
-from medprompt_dspy.calls.reply import Reply
-from medprompt_dspy.support.context import Channel, Slot
+from medprompt_dspy.calls.prices import Usage, total
+from medprompt_dspy.calls.replies import Archive, Reply
+from medprompt_dspy.calls.run import Run
+from medprompt_dspy.dspy_compat import overrides
 from medprompt_dspy.support.digests import digest
+from medprompt_dspy.support.limits import MAX_K
 
-if TYPE_CHECKING:
-    from medprompt_dspy.calls.run import Run
+T = TypeVar("T")
+
+
+class Slot(Generic[T]):
+    """A value for everything inside `with dspy.context(**slot.to(value))`."""
+
+    def __init__(self, name: str, default: T) -> None:
+        self._name, self._default = f"medprompt_{name}", default
+
+    def get(self) -> T:
+        # `dspy.settings.get` raises and catches an error for each name that isn't set.
+        return overrides.get().get(self._name, self._default)
+
+    def to(self, value: T) -> dict[str, Any]:
+        return {self._name: value}
 
 
 class Rollout(NamedTuple):
@@ -32,7 +54,76 @@ class Rollout(NamedTuple):
         return digest(reply_key, before) if before else reply_key
 
 
-RUN: "Slot[Run | None]" = Slot("run", None)
+class Allowance(NamedTuple):
+    """How much of its module a voter may use."""
+
+    most_demos: int = MAX_K
+    may_reason: bool = True
+
+
+class Attempt(NamedTuple):
+    """One try at writing a training question's demos. Every vote in the program casts a single shuffled ballot."""
+
+    seed: int
+    number: int
+    turn: int  # Which module casts the ballot, in a vote that has several.
+
+
+class DemoSupply(Protocol):
+    """One input's demos, for each predictor by its slot."""
+
+    def demos_for(self, slot: str) -> list[dict[str, Any]]: ...
+
+    def drop_farthest(self, slot: str, tried: int) -> bool: ...
+
+    def note_sent(self, slot: str, count: int) -> None: ...
+
+
+@dataclass
+class Transcript:
+    """What one call of a program did: its replies and failures, its predictors' steps, its demos and its votes."""
+
+    events: list[Any] = field(default_factory=list)
+    trace: list[tuple[dspy.Predict, dict[str, Any], dspy.Prediction]] = field(default_factory=list)
+
+    def listening(self) -> dict[str, Any]:
+        """The settings under which this hears of every event, as do the transcripts around it."""
+        return TRANSCRIPTS.to((*TRANSCRIPTS.get(), self))
+
+    def recording(self, **settings: Any) -> AbstractContextManager[None]:
+        """Listen, and keep DSPy's trace to itself too."""
+        return dspy.context(trace=self.trace, **self.listening(), **settings)
+
+    def of(self, kind: type[T]) -> list[T]:
+        return [event for event in self.events if isinstance(event, kind)]
+
+    @property
+    def replies(self) -> list[Reply]:
+        return self.of(Reply)
+
+    @property
+    def usage(self) -> Usage:
+        return total(reply.usage for reply in self.replies)
+
+    def note_reading(self, *, readable: bool) -> None:
+        if run := RUN.get():
+            run.note_reading(self.replies, readable=readable)
+
+
+RUN = Slot[Run | None]("run", None)
+ARCHIVE = Slot[Archive | None]("archive", None)
 ROLLOUT = Slot("rollout", Rollout())
-REPLIES = Channel[Reply]("replies", ())
-FAILURES = Channel[dspy.LMError]("failures", ())
+ATTEMPT = Slot[Attempt | None]("attempt", None)
+ALLOWANCE = Slot("allowance", Allowance())
+HIDDEN = Slot[frozenset[str]]("hidden", frozenset())  # Stem keys that must not be shown as demos.
+LOOKUPS = Slot[dict[Any, Future[Any]] | None]("lookups", None)  # Shared by the ballots of one question.
+DEMOS = Slot[DemoSupply | None]("demos", None)
+TRANSCRIPTS = Slot[tuple[Transcript, ...]]("transcripts", ())
+
+UNOBSERVED = {**TRANSCRIPTS.to(()), **RUN.to(None), "callbacks": [], "disable_history": True, "send_stream": None}
+"""The settings for a trial call that nothing outside it should count."""
+
+
+def note(event: object) -> None:
+    for transcript in TRANSCRIPTS.get():
+        transcript.events.append(event)

@@ -11,7 +11,7 @@ from dataclasses import replace
 import dspy
 from dspy import lm15
 
-from medprompt_dspy.calls.usage import message_text, prompt_tokens
+from medprompt_dspy.calls.prices import message_text, prompt_tokens
 
 Count = Callable[[lm15.Request], Awaitable[int]]
 

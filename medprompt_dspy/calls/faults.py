@@ -7,7 +7,7 @@ import dspy
 from dspy import lm15
 
 from medprompt_dspy.dspy_compat import response_text
-from medprompt_dspy.dspy_compat.wire import error_body
+from medprompt_dspy.dspy_compat.hooks import error_body
 from medprompt_dspy.errors import RefusedError
 from medprompt_dspy.support.text import shorten
 

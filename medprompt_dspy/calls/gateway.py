@@ -1,100 +1,151 @@
 """The one door through which every model call inside our modules and runs goes."""
 
+import logging
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import dspy
 from dspy import lm15
 
-from medprompt_dspy.calls import logprobs, store
-from medprompt_dspy.calls.archive import ARCHIVE
-from medprompt_dspy.calls.context import FAILURES, REPLIES, ROLLOUT, RUN, Rollout
-from medprompt_dspy.calls.facts import facts_of
+from medprompt_dspy.calls.budget import Account
+from medprompt_dspy.calls.context import ARCHIVE, ROLLOUT, RUN, Rollout, note
 from medprompt_dspy.calls.faults import rejects_logprobs
-from medprompt_dspy.calls.hints import with_hints
+from medprompt_dspy.calls.hints import note_refusal, trimmed, with_hints, within_limits
+from medprompt_dspy.calls.models import Route, facts_of, naming_the_extra, route_of
 from medprompt_dspy.calls.prices import repriced
-from medprompt_dspy.calls.reply import Reply, with_thinking_apart
-from medprompt_dspy.calls.route import Route, naming_the_extra, route_of
+from medprompt_dspy.calls.replies import (
+    Cache,
+    NewRequest,
+    Reply,
+    Role,
+    Store,
+    Stored,
+    cache_is_on,
+    look_up,
+    reply_key,
+    with_thinking_apart,
+)
+from medprompt_dspy.calls.run import Run
 from medprompt_dspy.calls.sending import Sender
 from medprompt_dspy.concurrency import ASYNC, SYNC, Mode, finish
-from medprompt_dspy.dspy_compat import CLIENT_KEYS, CallResult, build_request, candidate_calls, is_extra_completion
-from medprompt_dspy.dspy_compat.interception import INTERCEPTOR, OneTry
+from medprompt_dspy.dspy_compat import (
+    CLIENT_KEYS,
+    CallResult,
+    PreparedCall,
+    candidate_calls,
+    combine,
+    is_extra_completion,
+)
+from medprompt_dspy.dspy_compat.hooks import intercepted_by
 
 ABOUT_ZERO = 0.05
 RESAMPLING_TEMPERATURE = 0.7
 
 
-class Gateway:
-    """Gives each call its ballot's cache key, the run's limits and a record."""
+class _Gateway:
+    """Gives each call its ballot's key in the stores, the run's limits and a record."""
 
-    def call(self, lm: dspy.BaseLM, prompt: lm15.Request | str, options: dict[str, Any]) -> Any:
-        return finish(_answer(lm, prompt, options, SYNC))
+    def execute(self, lm: dspy.BaseLM, call: PreparedCall) -> CallResult:
+        return finish(_answer(lm, call, SYNC))
 
-    async def acall(self, lm: dspy.BaseLM, prompt: lm15.Request | str, options: dict[str, Any]) -> Any:
-        return await _answer(lm, prompt, options, ASYNC)
-
-
-THROUGH_GATEWAY = {INTERCEPTOR: Gateway()}
-"""The DSPy settings under which calls go through the gateway."""
+    async def aexecute(self, lm: dspy.BaseLM, call: PreparedCall) -> CallResult:
+        return await _answer(lm, call, ASYNC)
 
 
-async def _answer(lm: dspy.BaseLM, prompt: lm15.Request | str, options: dict[str, Any], mode: Mode) -> Any:
-    options = {
-        name: value for name, value in options.items() if value is not None or name not in ("cache", "rollout_id")
-    }
-    if not isinstance(prompt, str):
-        return await _complete(lm, prompt, options, mode)
-    outputs = []
-    for request, own_options in candidate_calls(lm, options, build_request(lm, prompt, options)):
-        response = await _complete(lm, request, own_options, mode)
-        wants_logprobs = request.config.logprobs is not None
-        outputs += CallResult.native(response, model_type=lm.model_type, logprobs=wants_logprobs).outputs
-    return outputs
+def through_gateway() -> dict[str, Any]:
+    """The DSPy settings under which calls go through the gateway."""
+    return intercepted_by(_Gateway())
 
 
-async def _complete(lm: dspy.BaseLM, request: lm15.Request, options: dict[str, Any], mode: Mode) -> lm15.Response:
-    client = {name: value for name, value in options.items() if name in CLIENT_KEYS}
-    route, rollout, archive, run = route_of(lm, client), ROLLOUT.get(), ARCHIVE.get(), RUN.get()
-    request = _for_this_ballot(route, request, rollout)
-    rollout_id = options.get("rollout_id", lm.kwargs.get("rollout_id"))
-    stores = options.get("cache", True) and store.uses_store(lm)
-    key = store.reply_key(route, request, (rollout.key, rollout_id)) if stores or run or archive else ""
-    if key and not stores:
+@contextmanager
+def paid_run(num_threads: int, max_cost: float | None, batch: bool, progress: bool) -> Iterator[Run]:
+    """Start a run. Inside another, this is a part of that one, and both caps hold."""
+    if outer := RUN.get():
+        part = outer.under(Account(max_cost))
+        with dspy.context(**RUN.to(part)):
+            yield part
+        return
+    # A run counts its cut-off replies. DSPy's warning for each would bury the progress bar.
+    logger = logging.getLogger("dspy.clients.lm")
+    logger.addFilter(is_news := lambda line: not (RUN.get() and "truncated" in str(line.msg)))
+    try:
+        with Run(num_threads, max_cost, batch, progress) as run, dspy.context(**RUN.to(run), **through_gateway()):
+            yield run
+    finally:
+        logger.removeFilter(is_news)
+
+
+async def _answer(lm: dspy.BaseLM, call: PreparedCall, mode: Mode) -> CallResult:
+    if call.n == 1:
+        return await _complete(lm, call, mode)
+    # Each completion is a call of its own, as it is under DSPy's adapters.
+    candidates = candidate_calls(lm, {"n": call.n, "rollout_id": call.rollout_id}, call.request)
+    results = [
+        await _complete(lm, replace(call, request=request, rollout_id=own.get("rollout_id", call.rollout_id)), mode)
+        for request, own in candidates
+    ]
+    return combine(results, model_type=lm.model_type)
+
+
+async def _complete(lm: dspy.BaseLM, call: PreparedCall, mode: Mode) -> CallResult:
+    client = {name: value for name, value in call.options.items() if name in CLIENT_KEYS}
+    route, rollout, stores = route_of(lm, client), ROLLOUT.get(), _stores_for(call)
+    request, is_cached = _for_this_ballot(route, call.request, rollout), call.cache and cache_is_on()
+    key = reply_key(route, request, (rollout.key, call.rollout_id)) if stores else ""
+    if key and not is_cached:
         key = rollout.numbered(key)
-    # With the cache off, a run still pays only once for each call.
-    memory = run.replies if run and not stores else {}
-    archived = archive.fetch(key, lm.model) if archive else None
-    stored = archived or (await mode.run(store.fetch, key) if stores else memory.get(key))
-    if stored:
-        stored = stored._replace(usage=repriced(route.name, stored.usage, stored.tier))
-        _replay(lm, request, stored.response)
-    else:
-        if run and stores:
+    is_paid = False
+
+    async def ask() -> Stored:
+        nonlocal is_paid
+        is_paid = True
+        if is_cached and (run := RUN.get()):
             run.require_cache()
-        try:
-            stored = memory[key] = await _send(lm, client, route, request, key if stores else None, mode)
-        except dspy.LMError as error:
-            FAILURES.note(error)
-            raise
-        if stores and not await mode.run(store.keep, key, stored) and run:
-            run.stop(store.unwritable())
-    if archive and not archived:
-        stored = archive.keep(key, stored)
-    role: Any = "follow-up" if rollout.follows_up else "extra" if is_extra_completion(rollout_id) else "answer"
+        return await _send(lm, client, route, request, key if is_cached else None, mode)
+
+    try:
+        stored = await look_up(stores, key, ask, mode)
+    except dspy.LMError as error:
+        note(error)
+        raise
+    except NewRequest:
+        raise NewRequest(lm.model) from None
+    usage = stored.usage if is_paid else repriced(route.name, stored.usage, stored.tier)
     response = with_thinking_apart(request, stored.response)
-    REPLIES.note(Reply(lm, client, request, key, response, stored.usage, role))
-    return response
+    note(Reply(lm, client, request, key, response, usage, _role(call, rollout)))
+    result = CallResult.native(response, model_type=lm.model_type, logprobs=call.request.config.logprobs is not None)
+    # DSPy's history and usage then show a stored reply as they show one from its own cache.
+    return replace(result, cost=usage.dollars) if is_paid else replace(result, usage={}, cache_hit=True)
+
+
+def _stores_for(call: PreparedCall) -> list[Store]:
+    """A folder's own replies come first. With the cache off, a run still pays only once for each call."""
+    archive, run = ARCHIVE.get(), RUN.get()
+    stores: list[Store] = [archive] if archive else []
+    if call.cache and cache_is_on():
+        stores.append(Cache(when_full=run.stop if run else None))
+    elif run:
+        stores.append(run.memory)
+    return stores
+
+
+def _role(call: PreparedCall, rollout: Rollout) -> Role:
+    if rollout.follows_up:
+        return "follow-up"
+    return "extra" if is_extra_completion(call.rollout_id) else "answer"
 
 
 async def _send(
     lm: dspy.BaseLM, client: dict[str, Any], route: Route, request: lm15.Request, key: str | None, mode: Mode
-) -> store.Stored:
+) -> Stored:
     rollout, run = ROLLOUT.get(), RUN.get()
     shared_turns = len(request.messages) - 1 - 2 * rollout.follows_up
     hinted = with_hints(request, route, shared_turns if rollout.reuses_prefix else 0)
     if rollout.alternatives:
-        hinted = logprobs.within_limits(hinted, route)
+        hinted = within_limits(hinted, route)
     if run and run.batch and key and route.speaks_openai:
         run.batch.defer(key, route, hinted)
     try:
@@ -103,9 +154,9 @@ async def _send(
     except dspy.LMError as error:
         if not (rollout.alternatives and hinted.config.logprobs is not None and rejects_logprobs(error)):
             raise
-        logprobs.note_refusal(hinted, route)
+        note_refusal(hinted, route)
         return await _send(lm, client, route, request, key, mode)
-    return stored._replace(response=logprobs.trimmed(stored.response)) if rollout.alternatives else stored
+    return stored._replace(response=trimmed(stored.response)) if rollout.alternatives else stored
 
 
 def _for_this_ballot(route: Route, request: lm15.Request, rollout: Rollout) -> lm15.Request:
@@ -121,21 +172,3 @@ def _for_this_ballot(route: Route, request: lm15.Request, rollout: Rollout) -> l
             # A fixed seed would make the samples one.
             config = replace(config, seed=random.Random(repr((config.seed, rollout.key))).randrange(2**31))
     return request if config is request.config else replace(request, config=config)
-
-
-class _Stored:
-    def __init__(self, response: lm15.Response) -> None:
-        self.response = response
-
-    def complete(self, request: lm15.Request) -> lm15.Response:
-        return self.response
-
-
-def _replay(lm: dspy.BaseLM, request: lm15.Request, response: lm15.Response) -> None:
-    """Show a stored reply to callbacks and history, as DSPy does with its own, and charge nothing for it."""
-    if dspy.settings.disable_history and not (lm.callbacks or dspy.settings.callbacks):
-        return
-    stand_in = dspy.BaseLM(lm.model, engine=_Stored(response), cache=False, callbacks=lm.callbacks)
-    stand_in.history = lm.history
-    with dspy.context(usage_tracker=None, send_stream=None):
-        OneTry(stand_in, {}, lambda _: None)(request)

@@ -1,32 +1,29 @@
 """One paid run: its calls in flight, its progress, and what stops it."""
 
 import contextvars
-import logging
+import copy
 import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple, TypeVar
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self, TypeVar
 from weakref import WeakSet
 
 import dspy
 from dspy import lm15
 from tqdm import tqdm
 
-from medprompt_dspy.calls import store
 from medprompt_dspy.calls.batch import BatchQueue, Deferred
-from medprompt_dspy.calls.budget import Budget, Claim
-from medprompt_dspy.calls.context import RUN
+from medprompt_dspy.calls.budget import Account, Budget, Claim
 from medprompt_dspy.calls.faults import Fault, fault_of
-from medprompt_dspy.calls.gateway import THROUGH_GATEWAY
-from medprompt_dspy.calls.reply import Reply, last_answer
-from medprompt_dspy.calls.route import Route
-from medprompt_dspy.calls.usage import Usage
+from medprompt_dspy.calls.models import Route
+from medprompt_dspy.calls.prices import Usage
+from medprompt_dspy.calls.replies import Archive, Reply, last_answer, require_writable
 from medprompt_dspy.concurrency import in_thread
 from medprompt_dspy.errors import BudgetExceededError, CacheError, UnreadableRunError
 from medprompt_dspy.support.limits import MAX_THREADS, require_count
-from medprompt_dspy.support.memory import collecting_seldom
 from medprompt_dspy.support.text import printable
 
 T = TypeVar("T")
@@ -34,9 +31,6 @@ R = TypeVar("R")
 
 _FEWEST_FAILURES_TO_GIVE_UP = 16
 _UNREADABLE_BEFORE_GIVING_UP = 100
-
-# A run counts its cut-off replies. DSPy's warning for each would bury the progress bar.
-logging.getLogger("dspy.clients.lm").addFilter(lambda line: not (RUN.get() and "truncated" in str(line.msg)))
 
 
 class Handled(NamedTuple):
@@ -50,27 +44,56 @@ class _Halted(BaseException):
     """Unwinds a worker once the run has stopped. No Exception, so a program's own handler can't make it an answer."""
 
 
+@dataclass
+class _State:
+    """What a run and all its parts share."""
+
+    stopped_by: BaseException | None = None
+    failures_in_a_row: int = 0
+    unreadable: set[str] = field(default_factory=set)
+    any_readable: bool = False
+    cache_checked: bool = False
+    bar: Any = None
+
+
 class Run:
     def __init__(self, num_threads: int, max_cost: float | None, batch: bool, progress: bool) -> None:
         require_count("num_threads", num_threads, 1, MAX_THREADS)
         self.num_threads, self.progress = num_threads, progress
         self.batch = BatchQueue() if batch else None
-        self.replies: dict[str, store.Stored] = {}
+        self.memory = Archive({})
         self.checked = WeakSet[dspy.Module]()  # The modules whose calibration holds.
         self.budget = Budget(max_cost)
         self._slots = threading.Semaphore(num_threads)
-        self._failures_in_a_row = 0
-        self._unreadable: set[str] = set()
-        self._bar: Any = None
-        self._any_readable = self._cache_checked = False
-        self.stopped_by: BaseException | None = None
+        self._state = _State()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # After Ctrl-C in a notebook the workers live on, and must not go on spending.
+        self.stop(RuntimeError("The run has ended."))
+        if self._state.bar is not None:
+            self._state.bar.close()
+        if isinstance(error, _Halted) and self.stopped_by:
+            raise self.stopped_by from None
+
+    def under(self, account: Account) -> Self:
+        """A part of this run, whose spending also goes to `account` and is held to its cap."""
+        part = copy.copy(self)
+        part.budget = self.budget.under(account)
+        return part
 
     @property
     def spent(self) -> Usage:
-        return self.budget.spent
+        return self.budget.accounts[-1].spent
+
+    @property
+    def stopped_by(self) -> BaseException | None:
+        return self._state.stopped_by
 
     def stop(self, reason: BaseException) -> None:
-        self.stopped_by = self.stopped_by or reason
+        self._state.stopped_by = self.stopped_by or reason
 
     def require_running(self) -> None:
         if self.stopped_by:
@@ -78,11 +101,11 @@ class Run:
 
     def require_cache(self) -> None:
         try:
-            if not self._cache_checked:
-                store.require_writable()
+            if not self._state.cache_checked:
+                require_writable()
         except CacheError as error:
             self.stop(error)
-        self._cache_checked = True
+        self._state.cache_checked = True
         self.require_running()
 
     def admit(self, route: Route, request: lm15.Request) -> Claim:
@@ -105,30 +128,24 @@ class Run:
 
     def note_reading(self, replies: list[Reply], *, readable: bool) -> None:
         """Stop a run whose replies never hold an answer."""
-        if replies and not self._any_readable:
-            self._any_readable = readable
-            self._unreadable.update(reply.key for reply in replies)
-            if not readable and (count := len(self._unreadable)) >= _UNREADABLE_BEFORE_GIVING_UP:
+        if replies and not self._state.any_readable:
+            self._state.any_readable = readable
+            self._state.unreadable.update(reply.key for reply in replies)
+            if not readable and (count := len(self._state.unreadable)) >= _UNREADABLE_BEFORE_GIVING_UP:
                 trouble = (last_answer(replies) or replies[-1]).trouble
                 self.stop(UnreadableRunError(f"None of {count} replies held an answer. {trouble}"))
 
     def expect(self, steps: int) -> None:
         """Lengthen the run's one progress bar by items that `map` will be given."""
-        if self._bar is None and steps > 0:
-            self._bar = tqdm(total=steps, unit="q", disable=not self.progress)
+        if self._state.bar is None and steps > 0:
+            self._state.bar = tqdm(total=steps, unit="q", disable=not self.progress)
         elif steps:
-            self._bar.total += steps
-
-    def close(self) -> None:
-        # After Ctrl-C in a notebook the workers live on, and must not go on spending.
-        self.stop(RuntimeError("The run has ended."))
-        if self._bar is not None:
-            self._bar.close()
+            self._state.bar.total += steps
 
     def map(self, work: Callable[[T], R], items: Sequence[T], label: str) -> Iterator[tuple[T, R | Exception]]:
         """Yield each item, as it finishes, with its result or error. Call `expect` first."""
         while items:
-            self._bar.set_description_str(printable(label))
+            self._state.bar.set_description_str(printable(label))
             deferred = []
             for item, outcome in self._in_threads(work, items):
                 self._watch(error := outcome.error if isinstance(outcome, Handled) else outcome)
@@ -136,20 +153,20 @@ class Run:
                     deferred.append(item)
                 elif not (self.stopped_by and isinstance(error, BaseException)):
                     yield item, outcome
-                    self._bar.set_postfix_str(self._status, refresh=False)
-                    self._bar.update()
+                    self._state.bar.set_postfix_str(self._status, refresh=False)
+                    self._state.bar.update()
             if self.stopped_by:
                 raise self.stopped_by
             if deferred and self.batch:
-                self.batch.flush(self.budget, self._bar.set_postfix_str)
+                self.batch.flush(self.budget, self._state.bar.set_postfix_str)
             items = deferred
 
     def _watch(self, outcome: Any) -> None:
         """Stop a run in which nothing works. Failures finish last, so a streak must be longer than the workers."""
         fault = fault_of(outcome)
         failed = fault not in (None, Fault.REFUSED, Fault.OVERFLOW)
-        self._failures_in_a_row = self._failures_in_a_row + 1 if failed else 0
-        too_many = self._failures_in_a_row > max(self.num_threads, _FEWEST_FAILURES_TO_GIVE_UP)
+        self._state.failures_in_a_row = self._state.failures_in_a_row + 1 if failed else 0
+        too_many = self._state.failures_in_a_row > max(self.num_threads, _FEWEST_FAILURES_TO_GIVE_UP)
         fatal = isinstance(outcome, BaseException) and not isinstance(outcome, Exception | Deferred | _Halted)
         if too_many or fatal or fault is Fault.HOPELESS or isinstance(outcome, CacheError | BudgetExceededError):
             self.stop(outcome)
@@ -187,25 +204,10 @@ class Run:
             with suppress(queue.Empty):
                 return finished.get(timeout=0.1)
             # A slow server still shows its calls going by.
-            if self.progress and self._bar.postfix != (status := self._status):
-                self._bar.set_postfix_str(status)
+            if self.progress and self._state.bar.postfix != (status := self._status):
+                self._state.bar.set_postfix_str(status)
 
     @property
     def _status(self) -> str:
-        return f"{self.spent.calls:,} calls, {self.spent.price}"
-
-
-@contextmanager
-def paid_run(num_threads: int, max_cost: float | None, batch: bool, progress: bool) -> Iterator[Run]:
-    """Start a run, or join the one under way, whose limits then hold."""
-    if run := RUN.get():
-        yield run
-        return
-    run = Run(num_threads, max_cost, batch, progress)
-    try:
-        with dspy.context(**RUN.to(run), **THROUGH_GATEWAY), collecting_seldom():
-            yield run
-    except _Halted:
-        raise run.stopped_by from None  # type: ignore[misc]
-    finally:
-        run.close()
+        spent = self.budget.accounts[0].spent
+        return f"{spent.calls:,} calls, {spent.price}"

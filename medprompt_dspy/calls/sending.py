@@ -2,28 +2,22 @@
 
 import random
 import time
-from dataclasses import replace
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import urlsplit
 
 import dspy
 from dspy import lm15
 
 from medprompt_dspy.calls.cutting import CutWatch
-from medprompt_dspy.calls.facts import facts_of
 from medprompt_dspy.calls.faults import Fault, error_in, fault_of, restated
+from medprompt_dspy.calls.models import Route, facts_of
 from medprompt_dspy.calls.pace import Pace, Turn
 from medprompt_dspy.calls.prices import tier_of, usage_of
-from medprompt_dspy.calls.route import Route
-from medprompt_dspy.calls.store import Stored
+from medprompt_dspy.calls.replies import Stored, mended
+from medprompt_dspy.calls.run import Run
 from medprompt_dspy.concurrency import Mode
-from medprompt_dspy.dspy_compat import response_from_dict, response_to_dict
-from medprompt_dspy.dspy_compat.interception import OneTry
-from medprompt_dspy.support.text import well_formed
-
-if TYPE_CHECKING:
-    from medprompt_dspy.calls.run import Run
+from medprompt_dspy.dspy_compat.hooks import OneTry
 
 _NEVER_CUT = ("openai", "azure", "anthropic", "gemini")
 PAUSES = (0.5, 1, 2, 4)  # Seconds before each new try, and the last from then on.
@@ -41,13 +35,8 @@ def _cut_watch(name: str, endpoint: str | None, maker: str | None) -> CutWatch:
 
 
 class Sender:
-    def __init__(self, lm: dspy.BaseLM, client: dict[str, Any], route: Route, run: "Run | None", mode: Mode) -> None:
-        self._model, self._route, self._run, self._mode = (
-            OneTry(lm, client, lambda response: usage_of(route, response, None).dollars),
-            route,
-            run,
-            mode,
-        )
+    def __init__(self, lm: dspy.BaseLM, client: dict[str, Any], route: Route, run: Run | None, mode: Mode) -> None:
+        self._model, self._route, self._run, self._mode = OneTry(lm, client), route, run, mode
         self._pace = _pace(route.listed_as[0].removesuffix("-chat"), route.endpoint)
         # A long run meets enough faults to outlast DSPy's usual retries.
         self._tries = 2 * (lm.num_retries + 1) if lm.num_retries else 1
@@ -56,7 +45,7 @@ class Sender:
         stored, route = await self._with_retries(request), self._route
 
         async def count(probe: lm15.Request) -> int:
-            with dspy.context(send_stream=None, disable_history=True):
+            with dspy.context(send_stream=None):
                 return (await self._with_retries(probe, any_reply=True)).response.usage.input_tokens or 0
 
         watch = _cut_watch(route.name, route.endpoint, facts_of(route).maker)
@@ -143,11 +132,3 @@ def _was_abandoned(error: dspy.LMError) -> bool:
     while cause and "connect" not in type(cause).__name__.lower().replace("connection", ""):
         cause = cause.__cause__
     return isinstance(error, dspy.LMTimeoutError | dspy.LMTransportError) and not cause
-
-
-def mended(response: lm15.Response) -> lm15.Response:
-    """Without halves of emoji, which no file or later request can hold."""
-    texts = [getattr(part, "text", "") for part in response.message.parts]
-    if well_formed(texts) == texts:
-        return response
-    return replace(response_from_dict(well_formed(response_to_dict(response))), provider_data=response.provider_data)

@@ -87,9 +87,9 @@ def _question(setup: Setup) -> Any:
 
 
 def _answer_all(setup: Setup, program: Any, examples: list[Any]) -> list[Any]:
-    from medprompt_dspy.calls.run import paid_run
-    from medprompt_dspy.evaluation.answering import Task, answer, answer_all
-    from medprompt_dspy.evaluation.sampling import as_examples, choose
+    from medprompt_dspy.calls.gateway import paid_run
+    from medprompt_dspy.runs.runner import answer, answer_all
+    from medprompt_dspy.runs.samples import Task, as_examples, choose
 
     items = choose(as_examples(examples, program), eyes_off=False).items
     with paid_run(**setup.run_options(), progress=bool(setup.source)) as run:
@@ -100,9 +100,9 @@ def _answer_all(setup: Setup, program: Any, examples: list[Any]) -> list[Any]:
 
 
 def _write_csv(path: Path, examples: list[Any], results: list[dict[str, Any]]) -> None:
-    from medprompt_dspy.answers.letters import Lettered
+    from medprompt_dspy.answers.options import Lettered
     from medprompt_dspy.cli.show import as_cell, totals
-    from medprompt_dspy.support.spreadsheets import write_csv
+    from medprompt_dspy.report.tables import write_csv
 
     rows = []
     for example, result in zip(examples, results, strict=True):

@@ -23,8 +23,8 @@ def compile_pool(setup: Setup) -> None:
     """Write a pool of verified demos from TRAIN, a file or a benchmark's name."""
     import dspy
 
-    from medprompt_dspy.evaluation.sampling import choose, require_column
     from medprompt_dspy.questions.columns import is_blank
+    from medprompt_dspy.runs.samples import choose, require_column
 
     trainset = setup.labelled(setup.train, split="train")
     wanted = setup.for_inputs and setup.questions(setup.for_inputs, keys=False)

@@ -18,8 +18,8 @@ def demo(setup: Setup) -> None:
     """See the method at work on a few questions. It needs no key."""
     import dspy
 
-    from medprompt_dspy.answers.letters import Lettered
-    from medprompt_dspy.calls.route import is_local
+    from medprompt_dspy.answers.options import Lettered
+    from medprompt_dspy.calls.models import is_local
     from medprompt_dspy.cli.show import readable
 
     if len(setup.lms) > 1:

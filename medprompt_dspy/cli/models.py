@@ -10,8 +10,7 @@ import click
 import dspy
 
 import medprompt_dspy as mp
-from medprompt_dspy.calls.facts import Facts, facts_of, is_open_weights
-from medprompt_dspy.calls.route import route_of
+from medprompt_dspy.calls.models import Facts, facts_of, is_open_weights, route_of
 
 _LOCAL = "local/"
 _THROUGH_LITELLM = ("azure_ai/", "bedrock/", "vertex_ai/", "litellm_proxy/", "databricks/", "mistral/")

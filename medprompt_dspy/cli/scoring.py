@@ -11,7 +11,7 @@ from medprompt_dspy.cli.setup import Setup, command, say
 from medprompt_dspy.support.text import printable
 
 if TYPE_CHECKING:
-    from medprompt_dspy.evaluation.grid_cells import Cell
+    from medprompt_dspy.studies.grid import Cell
 
 _SAMPLING = ("limit", "sample_seed", "group", "eyes_off", "final")
 _AGAIN = "The same command tries them again."
@@ -51,8 +51,7 @@ def evaluate(setup: Setup) -> None:
 
     Several test sets or models, or --zero-shot, make a grid: one table, one budget and one folder.
     """
-    from medprompt_dspy.evaluation.grid_cells import cells_of
-    from medprompt_dspy.evaluation.grid_folder import holds_grid
+    from medprompt_dspy.studies.grid import cells_of, holds_grid
 
     tests = _tests(setup, setup.tests, several_models=True)
     cells = cells_of(tests, None if tests[0].program.models else setup.lms, zero_shot=setup.zero_shot)
@@ -73,7 +72,7 @@ def evaluate(setup: Setup) -> None:
 @command
 def ablate(setup: Setup) -> None:
     """Measure what each technique adds on TEST, a file or a benchmark's name."""
-    from medprompt_dspy.evaluation.plan import Plan
+    from medprompt_dspy.studies.variants import Plan
 
     (test,) = _tests(setup, [setup.test], several_models=False)
     plan = Plan(test.program, setup.sweep_k, setup.sweep_votes)
@@ -87,7 +86,7 @@ def ablate(setup: Setup) -> None:
 
 def _tests(setup: Setup, sources: list[str], *, several_models: bool) -> list["Cell"]:
     """Each test set, with its pool and the program that fits them."""
-    from medprompt_dspy.evaluation.grid_cells import Cell
+    from medprompt_dspy.studies.grid import Cell
 
     setup.require_model()
     if not (setup.out or setup.dry_run):
@@ -125,8 +124,8 @@ def _prepared(setup: Setup, cell: "Cell") -> Any:
 
 
 def _forecast(setup: Setup, cells: list["Cell"]) -> None:
-    from medprompt_dspy.evaluation.labels import method_of
     from medprompt_dspy.prompts.description import describe
+    from medprompt_dspy.runs.names import method_of
 
     forecasts = [
         setup.forecast(each.program, each.questions, each.trainset, **setup.given(*_SAMPLING)) for each in cells
@@ -139,8 +138,8 @@ def _forecast(setup: Setup, cells: list["Cell"]) -> None:
 
 
 def _run_grid(setup: Setup, cells: list["Cell"]) -> None:
-    from medprompt_dspy.calls.run import paid_run
-    from medprompt_dspy.evaluation.grid import Grid
+    from medprompt_dspy.calls.gateway import paid_run
+    from medprompt_dspy.studies.grid import Grid
 
     with paid_run(**setup.run_options(), progress=True) as run:
         grid = Grid(setup.out, run, mp.correct, setup.repeats or 1, setup.by, setup.given(*_SAMPLING))  # type: ignore[arg-type]

@@ -127,7 +127,7 @@ class Setup:
         self.teacher_lm = self.lms.pop() if self.teacher else None
 
     def explain(self, error: BaseException) -> str:
-        from medprompt_dspy.calls.route import explain
+        from medprompt_dspy.calls.models import explain
 
         return explain(error, *self.lms, self.teacher_lm) or type(error).__name__
 
@@ -150,7 +150,7 @@ class Setup:
         import dspy
 
         from medprompt_dspy.answers.signature import is_multiple_choice
-        from medprompt_dspy.voting.lineup import lineup_of
+        from medprompt_dspy.voting.plan import lineup_of
 
         signature = self._signature([*filter(None, banks)])
         if not is_multiple_choice(signature):

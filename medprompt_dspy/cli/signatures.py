@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import dspy
 from pydantic_core import from_json
 
+from medprompt_dspy.answers.kinds import canonical
 from medprompt_dspy.answers.signature import MultipleChoice, SelectAll
-from medprompt_dspy.answers.values import canonical
 
 # A saved program holds no types, so the description of its answer tells which kind it is.
 _NUMBER = "without units"

@@ -9,11 +9,12 @@ from dspy._vendor.lm15.serde import request_to_dict, response_from_dict, respons
 from dspy.adapters.base import _candidate_calls as candidate_calls
 from dspy.adapters.utils import parse_value
 from dspy.clients.backend_selection import CLIENT_KEYS, select_backend
-from dspy.clients.call_result import CallResult, response_text
+from dspy.clients.call_result import CallResult, combine, response_text
 from dspy.clients.costs import estimate_cost
 from dspy.clients.embedding import _embedding_client, _response_embeddings
 from dspy.clients.engines.streaming import EngineChunk
 from dspy.clients.errors import error_boundary, wrap_error
+from dspy.clients.execution import PreparedCall
 from dspy.clients.model_metadata import _load as model_table
 from dspy.clients.model_metadata import model_info
 from dspy.clients.requests import build_request, generation_options

@@ -1,17 +1,62 @@
-"""Writing replies. Requests that wait for the model are decoded together."""
+"""Writing a local model's replies, by decoding or by scoring the letters.
 
+Text that we write for the model, such as a bracket, has the log-probability zero.
+"""
+
+import math
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from typing import Self
 
 import torch
 import transformers
 from dspy import lm15
 from transformers.cache_utils import DynamicCache
 
+from medprompt_dspy.answers.options import LETTERS
+from medprompt_dspy.answers.reading import CUE
 from medprompt_dspy.local.model import LocalModel, Read
-from medprompt_dspy.local.reply import Written
-from medprompt_dspy.local.sampling import Sampler
+
+
+@dataclass(frozen=True)
+class Written:
+    text: str
+    logprobs: tuple[lm15.TokenLogprob, ...]  # Empty unless they are wanted.
+    tokens: int
+    reused: int  # Tokens of the prompt that had been read before.
+    truncated: bool = False
+    forced: bool = False
+
+    def before(self, stop: str) -> Self:
+        """The reply up to `stop`. A token that is cut in two loses its score."""
+        if stop not in self.text:
+            return self
+        text = self.text.partition(stop)[0]
+        whole = sum(end <= len(text) for end in accumulate(len(each.token) for each in self.logprobs))
+        return replace(self, text=text, logprobs=self.logprobs[:whole], truncated=False)
+
+
+class Sampler:
+    """Has a generator of its own, so that a reply doesn't depend on the rest of its batch."""
+
+    def __init__(self, config: lm15.Config, seed: int) -> None:
+        self._generator = torch.Generator().manual_seed(seed)
+        self._warpers = transformers.LogitsProcessorList()
+        if config.temperature:
+            self._warpers.append(transformers.TemperatureLogitsWarper(float(config.temperature)))
+            self._warpers += [transformers.TopKLogitsWarper(config.top_k)] if config.top_k else []
+            self._warpers += [transformers.TopPLogitsWarper(config.top_p)] if config.top_p else []
+
+    def pick(self, scores: torch.Tensor | list[float]) -> int:
+        row = torch.as_tensor(scores)
+        if not self._warpers:
+            return int(row.argmax())
+        chances = self._warpers(None, row[None])[0].softmax(-1).cpu()
+        return int(torch.multinomial(chances, 1, generator=self._generator))
+
 
 MAX_BATCH = 8
 
@@ -112,3 +157,74 @@ def _as_one_batch(reads: list[Read], width: int) -> DynamicCache:
 
     by_layer = (zip(*layer, strict=True) for layer in zip(*(read.layers for read in reads), strict=True))
     return DynamicCache((stack(keys), stack(values)) for keys, values in by_layer)
+
+
+def direct_reply(model: LocalModel, prompt: list[int], count: int, sampler: Sampler) -> Written:
+    """A reply such as "[B]". It is forced if the model would more likely have put no valid letter there."""
+    letters = LETTERS[:count]
+    scores, reused = weigh(model, prompt, "[", [f"{letter}]" for letter in letters])
+    letter = _chosen(letters, scores, sampler.pick(scores))
+    logprobs = (_given("["), letter, _given("]"))
+    return Written(f"[{letter.token}]", logprobs, len(logprobs), reused, forced=sum(map(math.exp, scores)) < 0.5)
+
+
+def with_forced_answer(model: LocalModel, prompt: list[int], reply: Written, count: int, *, several: bool) -> Written:
+    """The reply, closed with the answer cue and the likeliest letter, or with `several` the likeliest in order."""
+    closing = [_given(f"\n{CUE} [" if reply.text and not reply.text.endswith("\n") else f"{CUE} [")]
+
+    def text() -> str:
+        return reply.text + "".join(each.token for each in closing)
+
+    def add_likeliest(pieces: Sequence[str], then: str) -> int:
+        scores, _ = weigh(model, prompt, text(), [piece + then for piece in pieces])
+        best = scores.index(max(scores))
+        closing.append(_chosen(pieces, scores, best))
+        return best
+
+    left = LETTERS[add_likeliest(LETTERS[:count], "].") + 1 : count]
+    while several and left:
+        scores, _ = weigh(model, prompt, text(), ["].", ","])
+        if scores[0] >= scores[1]:
+            break
+        closing.append(_given(","))
+        left = left[add_likeliest([f" {letter}" for letter in left], "].") + 1 :]
+    closing.append(_given("]."))
+    return replace(reply, text=text(), logprobs=(*reply.logprobs, *closing), truncated=False, forced=True)
+
+
+def weigh(model: LocalModel, prompt: list[int], opening: str, endings: list[str]) -> tuple[list[float], int]:
+    """Each ending's log-probability after `opening`, and how many tokens of the prompt had been read before.
+
+    An ending is followed only until it differs from all others, which for single letters takes one forward pass.
+    """
+    # Spelt together, because a tokenizer may have "[A" as one token.
+    spellings = [model.encode_reply(opening + ending) for ending in endings]
+    shared = next((place for place, tokens in enumerate(zip(*spellings, strict=False)) if len(set(tokens)) > 1), None)
+    if shared is None:
+        return [0.0] * len(endings), 0
+    logprobs, _, reused = model.read(prompt + spellings[0][:shared])
+    if opening.endswith("[") and not model.decode(spellings[0][:shared]).endswith("["):
+        # The bracket is then a part of the next token, yet it was given.
+        logprobs = logprobs - logprobs[model.opening_brackets].logsumexp(0)
+    after = {tuple(spellings[0][:shared]): logprobs}
+    scores = []
+    for spelling in spellings:
+        score, rivals = 0.0, spellings
+        for place in range(shared, len(spelling)):
+            if (before := tuple(spelling[:place])) not in after:
+                after[before] = model.read([*prompt, *before]).logprobs
+            score += float(after[before][spelling[place]])
+            rivals = [rival for rival in rivals if rival[place : place + 1] == [spelling[place]]]
+            if len(rivals) == 1:
+                break
+        scores.append(score)
+    return scores, min(reused, len(prompt))
+
+
+def _given(text: str) -> lm15.TokenLogprob:
+    return lm15.TokenLogprob(text, 0.0)
+
+
+def _chosen(pieces: Sequence[str], scores: list[float], position: int) -> lm15.TokenLogprob:
+    top = sorted(map(lm15.TopLogprob, pieces, scores), key=lambda each: -each.logprob)
+    return lm15.TokenLogprob(pieces[position], scores[position], top=top)

@@ -13,11 +13,10 @@ from dspy import lm15
 from medprompt_dspy.answers.reading import read_answer, read_answers
 from medprompt_dspy.calls.context import ROLLOUT
 from medprompt_dspy.local.loading import LOADING, folder_revision, require_extra
-from medprompt_dspy.local.reply import Written
 from medprompt_dspy.support.digests import digest
 
 if TYPE_CHECKING:
-    from medprompt_dspy.local.decoding import Decoder
+    from medprompt_dspy.local.decoding import Decoder, Written
 
 _DEFAULT_MAX_TOKENS = 256
 _DIRECT_TOKENS = 4
@@ -147,10 +146,9 @@ def _seed(chat: list[dict[str, str]]) -> int:
     return int(digest(chat, rollout)[:8], 16) if rollout else secrets.randbits(32)
 
 
-def _reply(decoder: "Decoder", prompt: list[int], config: lm15.Config, seed: int) -> Written:
+def _reply(decoder: "Decoder", prompt: list[int], config: lm15.Config, seed: int) -> "Written":
     # These import PyTorch, which takes seconds that a run from stored replies shouldn't spend.
-    from medprompt_dspy.local.choosing import direct_reply, with_forced_answer
-    from medprompt_dspy.local.sampling import Sampler
+    from medprompt_dspy.local.decoding import Sampler, direct_reply, with_forced_answer
 
     model, sampler = decoder.model, Sampler(config, seed)
     asked: dict[str, Any] = config.extensions or {}

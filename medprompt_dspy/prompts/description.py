@@ -10,11 +10,10 @@ from typing import Any
 
 import dspy
 
-from medprompt_dspy.calls.route import describe_model, describe_server
+from medprompt_dspy.calls.models import describe_model, describe_server
 from medprompt_dspy.support.digests import digest
-from medprompt_dspy.support.programs import find
+from medprompt_dspy.support.programs import Wrapper, find
 from medprompt_dspy.support.state import State
-from medprompt_dspy.support.wrapper import Wrapper
 
 
 def describe(program: dspy.Module) -> dict[str, Any]:

@@ -1,5 +1,6 @@
-"""When a reply states no clear answer, one short turn asks the model for its letter."""
+"""Getting an answer from any multiple-choice reply. If it states none, one short turn asks for the letter."""
 
+import copy
 import re
 from dataclasses import replace
 from typing import Any
@@ -7,38 +8,41 @@ from typing import Any
 import dspy
 from dspy import lm15
 
-from medprompt_dspy.answers.kinds import AnswerKind, SeveralOptions
+from medprompt_dspy.answers.kinds import SEVERAL, AnswerKind, SeveralOptions, kind_for, stem_of
+from medprompt_dspy.answers.reading import rationale
+from medprompt_dspy.answers.signature import selects_all
 from medprompt_dspy.calls.batch import Deferred
-from medprompt_dspy.calls.context import ROLLOUT
-from medprompt_dspy.calls.facts import facts_of
-from medprompt_dspy.calls.reply import Reply
-from medprompt_dspy.calls.route import route_of
+from medprompt_dspy.calls.context import ATTEMPT, ROLLOUT
+from medprompt_dspy.calls.models import facts_of, route_of
+from medprompt_dspy.calls.replies import Reply
 from medprompt_dspy.concurrency import Mode
 from medprompt_dspy.dspy_compat import response_text
-from medprompt_dspy.support.context import Slot
+from medprompt_dspy.prompts.plain import PlainAdapter, outputs_of, read_outputs
 
-ONE = (
+ASK_FOR_ONE = (
     "Which option is your final answer? Reply only with its letter in square brackets, "
     "or with [none] if you chose none."
 )
-SEVERAL = (
+ASK_FOR_SEVERAL = (
     "Which options are your final answer? Reply only with their letters in one pair of square brackets, "
     "or with [none] if you chose none."
 )
-ASKS_AFTER_A_CUT = Slot("asks_after_a_cut", True)  # Not while compiling: half a rationale is no demo.
 _MAX_TOKENS = 32
 _OPENS_WITH_LETTERS = re.compile(r"\W{0,3}?(\[[A-Z, ]{1,100}\])[^\[]*")
 
 
 async def ask_for_the_letter(reply: Reply, kind: AnswerKind, mode: Mode) -> Any:
     """The answer, or None if the model declines or is unclear again."""
-    if reply.truncated and not ASKS_AFTER_A_CUT.get():
-        return None
+    if reply.truncated and ATTEMPT.get():
+        return None  # Half a rationale is no demo.
     request, config = reply.request, reply.request.config
     # A model that thinks first needs its room again.
     thinks = reply.has_thought or facts_of(route_of(reply.lm, reply.client)).thinks(config)
     limit = config.max_tokens if thinks else min(config.max_tokens or _MAX_TOKENS, _MAX_TOKENS)
-    turns = lm15.Message.assistant(reply.text), lm15.Message.user(SEVERAL if isinstance(kind, SeveralOptions) else ONE)
+    turns = (
+        lm15.Message.assistant(reply.text),
+        lm15.Message.user(ASK_FOR_SEVERAL if isinstance(kind, SeveralOptions) else ASK_FOR_ONE),
+    )
     request = replace(
         request, messages=(*request.messages, *turns), config=replace(config, max_tokens=limit, response_format=None)
     )
@@ -55,3 +59,37 @@ async def ask_for_the_letter(reply: Reply, kind: AnswerKind, mode: Mode) -> Any:
     text, truncated = response_text(response) or "", response.finish_reason == "length"
     opening = _OPENS_WITH_LETTERS.fullmatch(text.strip()) if truncated else None
     return kind.read(opening[1]) if opening else kind.read(text, truncated=truncated)
+
+
+def without_second_call(adapter: Any) -> dspy.Adapter:
+    """DSPy's adapters pay for the whole reply again in JSON if it ignores their template. We read any format."""
+    if getattr(adapter, "use_json_adapter_fallback", False):
+        adapter = copy.copy(adapter)
+        adapter.use_json_adapter_fallback = False
+    return adapter
+
+
+def local_hints(lm: Any, adapter: Any, signature: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    options, several = list(inputs["options"]), selects_all(signature)
+    if isinstance(adapter, PlainAdapter) and "reasoning" not in signature.output_fields and not several:
+        return {"direct": {"letters": len(options)}}
+    asked = {"options": options, "question": stem_of(inputs)} | ({"several": True} if several else {})
+    return {"force_answer": asked} if lm.engine.force_answer else {}
+
+
+async def from_prose(signature: Any, inputs: dict[str, Any], reply: Reply | None, mode: Mode) -> dict[str, Any]:
+    """A reply that ignores an adapter's template may still state its answer, or the model may when it is asked."""
+    if not (reply and reply.text.strip()):
+        return {}
+    if outputs := read_outputs(signature, inputs, reply.text, reply.truncated):
+        return outputs
+    answer = await ask_for_the_letter(reply, kind_for(signature, inputs), mode)
+    return outputs_of(signature, rationale(reply.text, inputs["options"]), answer) if answer else {}
+
+
+async def made_clear(answer: Any, signature: Any, inputs: dict[str, Any], reply: Reply, mode: Mode) -> Any:
+    """The answer, or the model's letter if it names no option. One typed as a number is the program's to interpret."""
+    kind = kind_for(signature, inputs)
+    if not isinstance(answer, str | SEVERAL | None) or kind.read(answer) is not None:
+        return answer
+    return await ask_for_the_letter(reply, kind, mode) or answer

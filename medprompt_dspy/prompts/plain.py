@@ -1,7 +1,7 @@
 """The paper's prompt: one user and one assistant turn a demo, free reasoning, then the answer."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from enum import EnumMeta
 from functools import lru_cache, partial
@@ -10,16 +10,15 @@ from typing import Any, Literal, get_args, get_origin
 import dspy
 from dspy import lm15
 from dspy.adapters import Prompt
+from dspy.streaming import StreamResponse
 
 from medprompt_dspy.answers.identity import as_text
-from medprompt_dspy.answers.kinds import kind_for
-from medprompt_dspy.answers.letters import Lettered
+from medprompt_dspy.answers.kinds import kind_for, same_value
+from medprompt_dspy.answers.options import Lettered
 from medprompt_dspy.answers.reading import CUE, rationale, without_thinking
 from medprompt_dspy.answers.signature import answer_fields, is_multiple_choice, selects_all
-from medprompt_dspy.answers.values import same_value
 from medprompt_dspy.concurrency import ASYNC, SYNC, Mode, finish
-from medprompt_dspy.dspy_compat import build_request, candidate_calls, parse_value, response_text
-from medprompt_dspy.prompts.streaming import FieldStream
+from medprompt_dspy.dspy_compat import EngineChunk, build_request, candidate_calls, parse_value, response_text
 from medprompt_dspy.support.pictures import is_picture_field, pictures_in
 
 _LONGEST_TYPED_VALUE = 400
@@ -173,3 +172,33 @@ def _turn(names: list[str], values: Mapping[str, Any]) -> tuple[str, list[str]]:
         elif text := as_text(value):
             lines.append(text if len(names) == 1 else f"{name.replace('_', ' ').capitalize()}: {text}")
     return "\n".join(lines) or "-", pictures_in([values[name] for name in pictures])
+
+
+class FieldStream:
+    """Stands in for the stream: the reasoning goes out as it comes, and the answer once the reply is whole."""
+
+    def __init__(self, read: Callable[[str], dict[str, Any]]) -> None:
+        self._stream, self._read = dspy.settings.send_stream, read
+        self._listeners = [
+            each for each in dspy.settings.stream_listeners if each.predict is dspy.settings.caller_predict
+        ]
+        self._reply = self._sent = ""
+
+    async def send(self, chunk: Any) -> None:
+        if not isinstance(chunk, EngineChunk):
+            await self._stream.send(chunk)
+            return
+        self._reply += chunk.choices[0].delta.content or ""
+        is_last = chunk.choices[0].finish_reason is not None
+        reasoning = self._reply.partition(CUE)[0]
+        # Text that may be the start of the closing answer is held back.
+        held = 0 if is_last else next(size for size in range(len(CUE), -1, -1) if reasoning.endswith(CUE[:size]))
+        reasoning = reasoning[: len(reasoning) - held].strip()
+        fields = (self._read(self._reply) if is_last else {}) | {"reasoning": reasoning[len(self._sent) :]}
+        self._sent = max(self._sent, reasoning, key=len)
+        for listener in self._listeners:
+            text = as_text(fields.get(listener.signature_field_name))
+            if text or is_last:
+                await self._stream.send(
+                    StreamResponse(listener.predict_name, listener.signature_field_name, text, is_last)
+                )

@@ -1,53 +1,53 @@
 """Predictors whose demos are chosen for each call."""
 
 import copy
-from functools import cache
-from typing import Any, Protocol, TypeVar
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache, lru_cache
+from typing import Any, NamedTuple, TypeVar
 
 import dspy
 
-from medprompt_dspy.answers.letters import options_in
-from medprompt_dspy.answers.signature import answer_fields, is_multiple_choice
-from medprompt_dspy.calls.context import REPLIES
-from medprompt_dspy.calls.gateway import THROUGH_GATEWAY
-from medprompt_dspy.calls.reply import Reply, last_answer
-from medprompt_dspy.calls.route import is_local, naming_the_extra
+from medprompt_dspy.answers.identity import stem_key
+from medprompt_dspy.answers.kinds import kind_for
+from medprompt_dspy.answers.options import LETTERS, Lettered, options_in, without_labels
+from medprompt_dspy.answers.signature import answer_fields, is_multiple_choice, selects_all
+from medprompt_dspy.calls.context import ALLOWANCE, DEMOS, Transcript, note
+from medprompt_dspy.calls.gateway import through_gateway
+from medprompt_dspy.calls.models import is_local, naming_the_extra
+from medprompt_dspy.calls.replies import Reply, last_answer
 from medprompt_dspy.concurrency import ASYNC, SYNC, Mode, finish
 from medprompt_dspy.dspy_compat import traced
 from medprompt_dspy.errors import SavedProgramError
-from medprompt_dspy.prompts.choices import from_prose, local_hints, made_clear, without_second_call
+from medprompt_dspy.prompts.follow_up import from_prose, local_hints, made_clear, without_second_call
 from medprompt_dspy.prompts.plain import PlainAdapter, fits_plain_prompt
-from medprompt_dspy.prompts.shaping import (
-    as_rationale,
-    other_than,
-    presented,
-    typed_like,
-    with_pictures,
-    without_reasoning,
-)
-from medprompt_dspy.prompts.steps import STEPS, Step
-from medprompt_dspy.support.context import Slot
 from medprompt_dspy.support.limits import require_one_of
+from medprompt_dspy.support.pictures import as_images, is_picture_field
 from medprompt_dspy.support.programs import copy_of, find
 from medprompt_dspy.support.state import reading_saved_program
 from medprompt_dspy.support.text import well_formed
+
+
+class Step(NamedTuple):
+    signature: Any
+    inputs: dict[str, Any]
+    outputs: dspy.Prediction
+    replies: list[Reply]
+
+
+def shows_options(inputs: Mapping[str, Any], options: list[str]) -> bool:
+    """Whether a predictor's inputs hold just these options in this order, so that its letters are theirs."""
+    if any(isinstance(value, list | tuple) and list(value) == options for value in inputs.values()):
+        return True
+    lines = str(Lettered(options))
+    return any(isinstance(value, str) and lines in value for value in inputs.values())
+
 
 M = TypeVar("M", bound=dspy.Module)
 _PLAIN = PlainAdapter()
 # DSPy's default, less its second call in JSON: our reader takes an answer in any format.
 _XML_ONLY = dspy.XMLAdapter(use_native_function_calling=True, use_json_adapter_fallback=False)
-
-
-class DemoSupply(Protocol):
-    def demos_for(self, slot: str) -> list[dict[str, Any]]: ...
-
-    def drop_farthest(self, slot: str, tried: int) -> bool: ...
-
-    def note_sent(self, slot: str, count: int) -> None: ...
-
-
-DEMOS = Slot[DemoSupply | None]("demos", None)
-MAY_REASON = Slot("may_reason", True)  # False for a direct ballot of a program that otherwise reasons.
 
 
 class ScopedPredict(dspy.Predict):
@@ -70,7 +70,7 @@ class ScopedPredict(dspy.Predict):
     async def _predict(self, inputs: dict[str, Any], mode: Mode) -> dspy.Prediction:
         """Prompt with the nearest demos, dropping the farthest until the prompt fits."""
         signature = dspy.ensure_signature(inputs.pop("signature", self.signature))
-        if isinstance(self, Reasoner) and not MAY_REASON.get():
+        if isinstance(self, Reasoner) and not ALLOWANCE.get().may_reason:
             signature = without_reasoning(signature)
         lm, config = inputs.pop("lm", self.lm) or dspy.settings.lm, inputs.pop("config", {})
         learned = other_than(inputs, inputs.pop("demos", self.demos))
@@ -101,18 +101,19 @@ class ScopedPredict(dspy.Predict):
             adapter = without_second_call(adapter) if adapter else self.choice_adapter()
         if lettered and is_local(lm):
             config = config | local_hints(lm, adapter, signature, inputs)
-        shown, replies = presented(signature, inputs), list[Reply]()
+        shown, transcript = presented(signature, inputs), Transcript()
         call = dict(shown, signature=signature, lm=lm, config=config)
         call["demos"] = [presented(signature, demo) for demo in demos]
-        with naming_the_extra(lm), dspy.context(adapter=adapter, **THROUGH_GATEWAY, **REPLIES.into(replies)):
+        with naming_the_extra(lm), dspy.context(adapter=adapter, **through_gateway(), **transcript.listening()):
             try:
                 prediction = super().forward(**call) if mode is SYNC else await super().aforward(**call)
             except dspy.AdapterParseError:
-                outputs = await from_prose(signature, inputs, last_answer(replies), mode) if prose_will_do else {}
+                reply = last_answer(transcript.replies)
+                outputs = await from_prose(signature, inputs, reply, mode) if prose_will_do else {}
                 if not outputs:
                     raise
                 prediction = traced(self, outputs, signature, shown)
-            reply = last_answer(replies)
+            reply = last_answer(transcript.replies)
             if lettered and reply:
                 prediction.answer = await made_clear(prediction.answer, signature, inputs, reply, mode)
         if reply and "reasoning" in signature.output_fields:
@@ -123,7 +124,7 @@ class ScopedPredict(dspy.Predict):
         for name, value in prediction.items():
             # An adapter can decode an escape into half an emoji.
             prediction[name] = well_formed(value)
-        STEPS.note(Step(signature, inputs, prediction, replies))
+        note(Step(signature, inputs, prediction, transcript.replies))
         return prediction
 
     def dump_state(self, json_mode: bool = True) -> dict[str, Any]:
@@ -189,3 +190,66 @@ def _scoped(kind: type) -> type:
     if kind is dspy.Predict:
         return ScopedPredict
     return type(kind)(kind.__name__, (kind, ScopedPredict), {"__module__": kind.__module__})  # type: ignore[misc]
+
+
+LONGEST_THINKING = 2_000  # Characters.
+
+
+@lru_cache(maxsize=64)
+def without_reasoning(signature: type[dspy.Signature]) -> type[dspy.Signature]:
+    return signature.delete("reasoning")
+
+
+def with_pictures(signature: Any, questions: Sequence[Mapping[str, Any]]) -> type[dspy.Signature]:
+    """With an input for any picture that it has none for, so that no picture is ever dropped."""
+    fields = signature.fields
+    for values in questions:
+        for name, value in values.items():
+            if name not in fields and is_picture_field(name, value):
+                signature = _with_picture_input(signature, name, isinstance(value, list | tuple))
+                fields = signature.fields
+    return signature
+
+
+@lru_cache(maxsize=64)
+def _with_picture_input(signature: type[dspy.Signature], name: str, several: bool) -> type[dspy.Signature]:
+    field = dspy.InputField(default=[] if several else None)
+    return signature.prepend(name, field, type_=list[dspy.Image] if several else dspy.Image | None)
+
+
+def other_than(inputs: dict[str, Any], demos: list[Any]) -> list[Any]:
+    """An optimizer's demos, less the question being asked."""
+    if not demos:
+        return demos
+    asked = stem_key(inputs)
+    return [demo for demo in demos if stem_key({name: demo.get(name) for name in inputs}) != asked]
+
+
+def presented(signature: type[dspy.Signature], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Inputs or a demo, so that every adapter shows options as lettered lines, and pictures as pictures."""
+    shown, fields = dict(values.items()), signature.input_fields
+    for name, field in fields.items():
+        if name != "options" and field.annotation is not str and is_picture_field(name, shown.get(name)):
+            shown[name] = as_images(shown[name])
+    if "context" in fields and shown.get("context") is None and fields["context"].default == "":
+        shown["context"] = ""
+    if "options" in fields and (options := options_in(shown)) is not None:
+        lettered = Lettered(without_labels(options))
+        shown["options"] = str(lettered) if fields["options"].annotation is str else lettered
+        if "answer" in shown and (shown["answer"] not in LETTERS[: len(options)] or selects_all(signature)):
+            with suppress(ValueError):
+                shown["answer"] = kind_for(signature, {"options": options}).key(shown["answer"])
+    return shown
+
+
+def as_rationale(thinking: str) -> str:
+    """Long thinking keeps its end, where it concludes, from the start of a sentence."""
+    if len(thinking) <= LONGEST_THINKING:
+        return thinking
+    end = thinking[-LONGEST_THINKING:]
+    return re.split(r"(?<=[.!?])\s+|(?<=[。\n])", end, maxsplit=1)[-1].strip() or end
+
+
+def typed_like(reasoning: Any, text: str) -> Any:
+    """`dspy.ChainOfThought` gives its reasoning a type of its own."""
+    return dspy.Reasoning(content=text) if isinstance(reasoning, dspy.Reasoning) else text

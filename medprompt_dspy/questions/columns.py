@@ -1,11 +1,13 @@
-"""Which column holds what."""
+"""Which column holds what, and what its cells say."""
 
+import ast
+import json
 import re
 from collections.abc import Collection, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Literal, NamedTuple
 
-from medprompt_dspy.answers.letters import POSITIONS
+from medprompt_dspy.answers.options import POSITIONS
 from medprompt_dspy.errors import QuestionFileError
 
 Columns = Mapping[str, str | Sequence[str]]
@@ -151,3 +153,42 @@ def _option_columns(columns: dict[str, str]) -> tuple[list[str], int | None, str
                 ([names[place] for place in range(start, end)], start if numbered else None, names.get(end + 1))
             )
     return max(runs, key=lambda run: len(run[0]), default=([], None, None))
+
+
+_QUOTED = re.compile(r"""("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')(\s+(?=["']))?""")
+
+
+class RowError(ValueError):
+    """One row is invalid, and the rest may still be used."""
+
+
+class Unreadable(str):
+    """Why a cell's text is lost. It is an error only in a column that is used."""
+
+
+def cell_text(cell: Any) -> str:
+    if type(cell) is str and cell.isascii():  # Most cells are, and need none of the checks.
+        return cell.strip()
+    if isinstance(cell, Unreadable):
+        raise RowError(cell)
+    if isinstance(cell, list | tuple | dict):
+        raise RowError("a cell holds a list where text is expected")
+    text = "" if is_blank(cell) else str(cell).strip()
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise RowError("it holds half of a Unicode character, which no model can be sent") from None
+    return text
+
+
+def parsed_list(text: str) -> Any:
+    """The list or mapping that `text` spells in JSON or Python, or None."""
+    if text[:1] + text[-1:] in ("[]", "{}"):
+        # NumPy prints a list without commas, and Python would join its items.
+        source = _QUOTED.sub(lambda item: item[1] + "," * bool(item[2]), text)
+        for parse in (partial(json.loads, parse_float=str), ast.literal_eval):
+            try:
+                return parse(source)
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+    return None

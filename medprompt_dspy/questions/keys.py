@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
-from medprompt_dspy.answers.letters import LETTERS, letter_position, text_positions
-from medprompt_dspy.questions.cells import RowError, cell_text, parsed_list
+from medprompt_dspy.answers.options import LETTERS, letter_position, text_positions
+from medprompt_dspy.questions.columns import RowError, cell_text, parsed_list
 from medprompt_dspy.questions.options import PREFIX
 from medprompt_dspy.support.text import one_line, shorten
 

@@ -4,11 +4,9 @@ import re
 from typing import Any, NamedTuple
 
 from medprompt_dspy.answers.identity import fold
-from medprompt_dspy.answers.lettering import without_prefixes
-from medprompt_dspy.answers.letters import LETTERS, POSITIONS
-from medprompt_dspy.answers.rules import free_positions
-from medprompt_dspy.questions.cells import RowError, cell_text, parsed_list
-from medprompt_dspy.questions.columns import plain, without_hint
+from medprompt_dspy.answers.options import LETTERS, POSITIONS, without_prefixes
+from medprompt_dspy.answers.orders import free_positions
+from medprompt_dspy.questions.columns import RowError, cell_text, parsed_list, plain, without_hint
 from medprompt_dspy.support.digests import digest
 from medprompt_dspy.support.text import shorten
 

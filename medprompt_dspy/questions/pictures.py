@@ -8,8 +8,7 @@ from typing import Any
 
 import dspy
 
-from medprompt_dspy.questions.cells import RowError, cell_text, parsed_list
-from medprompt_dspy.questions.columns import is_blank
+from medprompt_dspy.questions.columns import RowError, cell_text, is_blank, parsed_list
 from medprompt_dspy.support.text import shorten
 
 MAX_PICTURE_BYTES = 20_000_000

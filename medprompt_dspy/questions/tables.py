@@ -12,10 +12,9 @@ from typing import Any
 import chardet
 
 from medprompt_dspy.errors import QuestionFileError
-from medprompt_dspy.questions.aiken import from_aiken
 from medprompt_dspy.questions.columns import Columns, find_columns, is_blank
 from medprompt_dspy.questions.excel import Grid, read_workbook
-from medprompt_dspy.questions.records import Row, from_json, from_records
+from medprompt_dspy.questions.records import Row, from_aiken, from_json, from_records
 from medprompt_dspy.support.limits import MAX_FILE_BYTES
 
 _TITLE_ROWS = 50

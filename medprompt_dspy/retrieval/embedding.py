@@ -13,11 +13,10 @@ import dspy
 import numpy as np
 from tqdm import tqdm
 
-from medprompt_dspy.calls import store
+from medprompt_dspy.calls.replies import unwritable
 from medprompt_dspy.concurrency import on_disk_thread
 from medprompt_dspy.errors import EmbedderError
-from medprompt_dspy.retrieval.hosted import embed_hosted
-from medprompt_dspy.retrieval.sentence_model import PREFIX, SentenceModel
+from medprompt_dspy.retrieval.embedders import PREFIX, MiniLM, SentenceModel, embed_hosted
 from medprompt_dspy.support.digests import digest, name_of
 from medprompt_dspy.support.files import cache_folder
 
@@ -31,8 +30,6 @@ EmbedderLike: TypeAlias = dspy.Embedder | str | Callable[[list[str]], Any] | Non
 
 @cache
 def _default_model() -> Callable[[list[str]], np.ndarray]:
-    from medprompt_dspy.retrieval.minilm import MiniLM
-
     return MiniLM(DEFAULT_MODEL)
 
 
@@ -47,7 +44,7 @@ def _keep(disk: Callable[[], diskcache.Cache], vectors: dict[str, bytes]) -> Non
             for key, vector in vectors.items():
                 disk()[key] = vector
     except (OSError, sqlite3.Error) as error:
-        raise store.unwritable() from error
+        raise unwritable() from error
 
 
 class Embedding:

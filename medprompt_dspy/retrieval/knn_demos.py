@@ -9,25 +9,20 @@ import dspy
 from pydantic import Field, InstanceOf
 
 from medprompt_dspy.answers.identity import as_text, headline, search_text, stem_key
-from medprompt_dspy.answers.letters import check_question
+from medprompt_dspy.answers.options import check_question
 from medprompt_dspy.answers.signature import answer_fields
+from medprompt_dspy.calls.context import ALLOWANCE, DEMOS, HIDDEN, LOOKUPS, Transcript
 from medprompt_dspy.concurrency import ASYNC
 from medprompt_dspy.dspy_compat import with_fields
 from medprompt_dspy.errors import EmbedderError, PoolError
-from medprompt_dspy.prompts.predictor import DEMOS, Reasoner, ScopedPredict, adopt
+from medprompt_dspy.prompts.predictor import Reasoner, ScopedPredict, adopt
 from medprompt_dspy.retrieval.embedding import EmbedderLike, Embedding
-from medprompt_dspy.retrieval.entries import entry_of, given
-from medprompt_dspy.retrieval.lookup import HIDDEN, SENT, Lookup, Sent, Walk, demos_sent, walk
-from medprompt_dspy.retrieval.pool import Pool
-from medprompt_dspy.support.context import Slot
+from medprompt_dspy.retrieval.lookup import Lookup, Sent, Walk, demos_sent, walk
+from medprompt_dspy.retrieval.pool import Pool, entry_of, given
 from medprompt_dspy.support.limits import MAX_K
-from medprompt_dspy.support.programs import find
+from medprompt_dspy.support.programs import Wrapper, find, question_in
 from medprompt_dspy.support.state import Setting, State
 from medprompt_dspy.support.text import shorten
-from medprompt_dspy.support.wrapper import Wrapper, question_in
-
-LOOKUPS = Slot[dict[Any, Future[Lookup]] | None]("lookups", None)  # Shared by the ballots of one question.
-MOST_DEMOS = Slot("most_demos", MAX_K)  # A voter may use fewer than k.
 
 
 class Retrieval(State):
@@ -92,14 +87,14 @@ class KNNDemos(Wrapper):
             predictor.slot = name
 
     def forward(self, *positional: Any, **inputs: Any) -> Any:
-        lookup, sent = self.look_up(question_in(self, inputs, positional)), list[Sent]()
-        with dspy.context(**DEMOS.to(lookup), **SENT.into(sent)):
-            return _with_demos(self.module(**inputs), sent)
+        lookup, transcript = self.look_up(question_in(self, inputs, positional)), Transcript()
+        with dspy.context(**DEMOS.to(lookup), **transcript.listening()):
+            return _with_demos(self.module(**inputs), transcript.of(Sent))
 
     async def aforward(self, *positional: Any, **inputs: Any) -> Any:
-        lookup, sent = await ASYNC.run(self.look_up, question_in(self, inputs, positional)), list[Sent]()
-        with dspy.context(**DEMOS.to(lookup), **SENT.into(sent)):
-            return _with_demos(await ASYNC.call(self.module, **inputs), sent)
+        lookup, transcript = await ASYNC.run(self.look_up, question_in(self, inputs, positional)), Transcript()
+        with dspy.context(**DEMOS.to(lookup), **transcript.listening()):
+            return _with_demos(await ASYNC.call(self.module, **inputs), transcript.of(Sent))
 
     def __repr__(self) -> str:
         return f"KNNDemos(k={self.k}, pool={len(self.pool):,} demos, {self.module!r})"
@@ -177,7 +172,7 @@ class KNNDemos(Wrapper):
     def look_up(self, inputs: dict[str, Any]) -> Lookup:
         """This input's demos. The ballots of one question share one look-up."""
         check_question(inputs)
-        shared, k = LOOKUPS.get(), min(self.k, MOST_DEMOS.get())
+        shared, k = LOOKUPS.get(), min(self.k, ALLOWANCE.get().most_demos)
         if shared is None or not k:
             return self._search(inputs, k)
         mine: Future[Lookup] = Future()

@@ -1,7 +1,7 @@
 """One input's nearest demos."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,15 +10,10 @@ import dspy
 import numpy as np
 
 from medprompt_dspy.answers.identity import stem_key
-from medprompt_dspy.retrieval.embedding import EmbedderError
-from medprompt_dspy.retrieval.entries import Entry
-from medprompt_dspy.retrieval.pool import Pool
-from medprompt_dspy.retrieval.ranking import ranked
-from medprompt_dspy.support.context import Channel, Slot
+from medprompt_dspy.calls.context import note
+from medprompt_dspy.errors import EmbedderError
+from medprompt_dspy.retrieval.pool import Entry, Pool
 from medprompt_dspy.support.pictures import as_images, pictures_in
-
-HIDDEN = Slot[frozenset[str]]("hidden", frozenset())  # Stem keys that must not be shown as demos.
-SENT = Channel["Sent"]("sent", ())
 
 
 @dataclass
@@ -93,7 +88,7 @@ class Lookup:
         return True
 
     def note_sent(self, slot: str, count: int) -> None:
-        SENT.note(Sent(self, slot, self._nearest_last(slot, count)))
+        note(Sent(self, slot, self._nearest_last(slot, count)))
 
 
 def last_sent(events: Iterable[Sent]) -> list[Sent]:
@@ -103,3 +98,30 @@ def last_sent(events: Iterable[Sent]) -> list[Sent]:
 
 def demos_sent(events: Iterable[Sent]) -> list[dspy.Example]:
     return [neighbour.example for sent in last_sent(events) for neighbour in sent.neighbours]
+
+
+_THREADS_PAY_FROM = 4_000_000
+_ROUNDING = 1e-5
+_one_product_at_a_time = threading.Lock()
+
+
+def ranked(vectors: np.ndarray, query: np.ndarray) -> Iterator[tuple[int, float]]:
+    """Yield (row, cosine), nearest first. Ties go to the earlier row."""
+    if vectors.size < _THREADS_PAY_FROM:
+        # A matrix product would wake BLAS's threads, which then spin while the ballots are out.
+        scores = np.vecdot(vectors, query)
+    else:
+        with _one_product_at_a_time:
+            scores = vectors @ query
+    window, done = 32, 0
+    while done < len(scores):
+        floor = np.partition(scores, -window)[-window] if window < len(scores) else -np.inf
+        rows = np.flatnonzero(scores >= floor)
+        # A product rounds each row differently; scoring the shortlist row by row makes equal vectors tie.
+        exact = np.vecdot(vectors[rows], query)
+        for place in np.argsort(-exact, kind="stable")[done:].tolist():
+            if exact[place] <= floor + _ROUNDING:
+                break
+            done += 1
+            yield int(rows[place]), float(exact[place])
+        window *= 4

@@ -1,10 +1,18 @@
-"""Finding the parts of a DSPy program, and copying it."""
+"""DSPy programs: finding their parts, copying them, and the base of our modules."""
 
-from typing import TypeVar
+import tempfile
+from pathlib import Path
+from types import NoneType
+from typing import Any, TypeVar, get_args
 
 import dspy
+from pydantic_core import from_json, to_json
 
-from medprompt_dspy.dspy_compat import unmark_compiled
+from medprompt_dspy.dspy_compat import NeverCompiled, get_dependency_versions, unmark_compiled
+from medprompt_dspy.errors import SavedProgramError
+from medprompt_dspy.support.files import replacing, write_whole
+from medprompt_dspy.support.pictures import is_picture_field, require_pictures
+from medprompt_dspy.support.state import State, reading_saved_program
 
 M = TypeVar("M")
 P = TypeVar("P", bound=dspy.Module)
@@ -42,3 +50,79 @@ def copy_of(module: P) -> P:
         if isinstance(part, dspy.Predict):
             part.lm = original.lm
     return copied
+
+
+class Wrapper(NeverCompiled):
+    """A module around another one."""
+
+    module: Any
+
+    def save(self, path: str | Path, save_program: bool = False, modules_to_serialize: Any = None) -> None:
+        """Save as DSPy does, except that a failure leaves the old file whole."""
+        path = Path(path)
+        if save_program and not path.suffix:
+            path.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=path) as drafts:
+                super().save(Path(drafts) / "program", True, modules_to_serialize)
+                for written in (Path(drafts) / "program").iterdir():
+                    written.replace(path / written.name)
+        elif path.suffix == ".json" and not save_program:
+            metadata = {"dependency_versions": get_dependency_versions()}
+            write_whole(path, to_json({**self.dump_state(), "metadata": metadata}))
+        else:
+            with replacing(path) as draft:
+                super().save(draft, save_program, modules_to_serialize)
+
+    def load_state(self, state: dict[str, Any], *, allow_unsafe_lm_state: bool = False) -> None:
+        """Load into a copy first, as DSPy does, so that a bad state changes nothing. But decode each pool only once."""
+        trial = dict(self.deepcopy().named_parameters())
+        for name, parameter in trial.items():
+            with reading_saved_program():
+                saved = state[name]
+            parameter.load_state(saved)
+        for name, parameter in self.named_parameters():
+            if isinstance(parameter, State):
+                for setting, value in trial[name]:
+                    setattr(parameter, setting, value)
+            else:
+                parameter.load_state(state[name])
+
+    def load(self, path: str | Path, allow_pickle: bool = False, allow_unsafe_lm_state: bool = False) -> None:
+        """Load a saved pool and settings. The model stays the caller's, and no call is made."""
+        if Path(path).suffix != ".json":
+            super().load(path, allow_pickle, allow_unsafe_lm_state)
+            return
+        try:
+            with reading_saved_program():
+                state = from_json(Path(path).read_bytes())
+            self.load_state(state)
+        except SavedProgramError as error:
+            raise SavedProgramError(f"{path}: {error}") from error
+
+
+def question_in(program: dspy.Module, inputs: dict[str, Any], positional: tuple[Any, ...] = ()) -> dict[str, Any]:
+    """The inputs that reach the model, without DSPy's per-call settings or fields that the signature ignores."""
+    if positional:
+        raise TypeError(f"{type(program).__name__} takes its inputs by name, as in program(question=..., options=...).")
+    predictor = innermost(program)
+    if not isinstance(predictor, dspy.Predict):
+        return {name: value for name, value in inputs.items() if name not in ("config", "lm")}
+    fields = dspy.ensure_signature(inputs.get("signature", predictor.signature)).input_fields
+    required = (
+        name for name, field in fields.items() if field.is_required() and NoneType not in get_args(field.annotation)
+    )
+    if missing := [name for name in required if name not in inputs]:
+        raise ValueError(
+            f"The input {missing[0]!r} is missing: the signature takes {list(fields)}, not {list(inputs)}."
+        )
+    for name, value in inputs.items():
+        annotation = fields[name].annotation if name in fields else None
+        if annotation is not str and name != "options":
+            require_pictures(name, value, annotation)
+    return {name: value for name, value in inputs.items() if name in fields or is_picture_field(name, value)}
+
+
+def innermost(module: dspy.Module) -> dspy.Module:
+    while isinstance(module, Wrapper):
+        module = module.module
+    return module

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 import dspy
 
-from medprompt_dspy.bootstrap.extension import keep_writers
-from medprompt_dspy.calls.route import route_of
-from medprompt_dspy.evaluation.gathering import numbered
-from medprompt_dspy.evaluation.labels import models_apart
+from medprompt_dspy.bootstrap.on_demand import keep_writers
+from medprompt_dspy.calls.models import route_of
 from medprompt_dspy.prompts.description import describe, models_of
 from medprompt_dspy.prompts.predictor import Reasoner
 from medprompt_dspy.retrieval.knn_demos import KNNDemos
 from medprompt_dspy.retrieval.pool import Pool
+from medprompt_dspy.runs.names import models_apart
+from medprompt_dspy.studies.compare import numbered
 from medprompt_dspy.support.programs import copy_of, find
 from medprompt_dspy.tuning.plans import Plan, Voter
-from medprompt_dspy.voting import voters
+from medprompt_dspy.voting import plan as voters
 from medprompt_dspy.voting.shuffle_vote import ShuffleVote
 
 

@@ -1,11 +1,25 @@
-"""`Ballot`: one run of a voter, as data."""
+"""A ballot: the module is run under one order of the options, and read for its vote."""
 
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple
 
-from medprompt_dspy.answers.letters import LETTERS
+import dspy
+
+from medprompt_dspy.answers.kinds import kind_of
+from medprompt_dspy.answers.options import LETTERS, POSITIONS, Lettered, options_in
 from medprompt_dspy.answers.orders import Order
-from medprompt_dspy.calls.usage import Usage
+from medprompt_dspy.answers.probabilities import letter_probabilities
+from medprompt_dspy.calls.batch import Deferred
+from medprompt_dspy.calls.context import ROLLOUT, Rollout, Transcript
+from medprompt_dspy.calls.gateway import through_gateway
+from medprompt_dspy.calls.prices import Usage
+from medprompt_dspy.calls.replies import Reply, last_answer
+from medprompt_dspy.concurrency import Mode
+from medprompt_dspy.prompts.predictor import Step, shows_options
+from medprompt_dspy.support.digests import jsonable
+from medprompt_dspy.voting.counting import spread
+from medprompt_dspy.voting.fields import judged
 
 
 @dataclass(frozen=True)
@@ -56,3 +70,110 @@ class NoAnswerError(RuntimeError):
     def __init__(self, message: str, ballots: list[Ballot] | None = None) -> None:
         super().__init__(message)
         self.ballots = ballots or []
+
+
+class Cast(NamedTuple):
+    """A ballot, with what the winning one hands on."""
+
+    ballot: Ballot
+    outputs: Any
+    transcript: Transcript
+
+
+async def cast(
+    module: dspy.Module, inputs: dict[str, Any], order: Order | None, field: str | None, rollout: Rollout, mode: Mode
+) -> Cast:
+    """Run `module`, and once more if there is no answer and the model couldn't be asked for it."""
+    first = await cast_once(module, inputs, order, field, rollout.then(False, repeats_prompt=False), mode)
+    if not first.ballot.spoiled or first.ballot.asked:
+        return first
+    try:
+        with dspy.context(send_stream=None):
+            second = await cast_once(module, inputs, order, field, rollout.then(True, repeats_prompt=True), mode)
+    except Deferred as deferred:
+        deferred.is_retry = True
+        raise
+    return second._replace(ballot=replace(second.ballot, retried=True, usage=first.ballot.usage + second.ballot.usage))
+
+
+async def cast_once(
+    module: dspy.Module, inputs: dict[str, Any], order: Order | None, field: str | None, rollout: Rollout, mode: Mode
+) -> Cast:
+    shown = inputs if order is None else {**inputs, "options": Lettered(inputs["options"][i] for i in order)}
+    transcript, outputs, step = Transcript(), None, None
+    with (
+        suppress(dspy.AdapterParseError, NoAnswerError),
+        transcript.recording(**ROLLOUT.to(rollout), **through_gateway()),
+    ):
+        outputs = await mode.call(module, **shown)
+        field = judged(outputs, field).field
+        value = outputs[field]
+        step = _answering_step(transcript, field, value, options_in(shown))
+    replies = step.replies if step else transcript.replies
+    ballot = _spoiled_ballot(order, replies, transcript.usage)
+    if outputs is not None and (ballot.asked or not _may_be_cut(value, last_answer(replies))):
+        kind = kind_of(shown, value)
+        # Without options, None is an answer like any other.
+        if (answer := kind.read(value)) is not None or (order is None and value is None):
+            ballot = replace(ballot, vote=kind.mapped(answer, order or ()), spoiled=False)
+            # What an inner vote gives is no one reply's answer.
+            if rollout.alternatives and order and step and not transcript.of(Ballot):
+                ballot = replace(ballot, probabilities=_probabilities(step, answer, shown, order))
+    transcript.note_reading(readable=not ballot.spoiled)
+    return Cast(ballot, outputs, transcript)
+
+
+def _answering_step(transcript: Transcript, field: str, value: Any, options: list[str] | None) -> Step | None:
+    """The predictor call that gave the vote. A program may go on to explain or check it."""
+    if len(steps := transcript.of(Step)) < 2:
+        return next(iter(steps), None)
+    # Of an inner vote's ballots, only the winning one is in the trace.
+    traced = {id(outputs) for _, _, outputs in transcript.trace}
+
+    def likelihood(step: Step) -> tuple[bool, ...]:
+        gave_it = any(type(each) is type(value) and each == value for each in step.outputs.values())
+        saw_options = options is not None and shows_options(step.inputs, options)
+        has_field = field in step.outputs
+        return id(step.outputs) in traced, gave_it and has_field and saw_options, has_field, gave_it, saw_options
+
+    return max(reversed(steps), key=likelihood)
+
+
+def _spoiled_ballot(order: Order | None, replies: list[Reply], usage: Usage) -> Ballot:
+    """All of a ballot but its vote."""
+    if not (reply := last_answer(replies)):
+        return Ballot(order, "", None, spoiled=True, usage=usage)
+    return Ballot(
+        order,
+        reply.text,
+        None,
+        spoiled=True,
+        forced=reply.forced,
+        truncated=reply.truncated,
+        asked=replies[-1].role == "follow-up",
+        model=reply.lm.model,
+        usage=usage,
+        thinking=reply.thinking,
+    )
+
+
+def _probabilities(step: Step, answer: Any, shown: dict[str, Any], order: Order) -> dict[str, float] | None:
+    """By the caller's letters. None if the program changed the options or the answer: the letters aren't its own."""
+    if not (isinstance(answer, str) and shows_options(step.inputs, shown["options"])):
+        return None
+    reply = next((each for each in reversed(step.replies) if each.role != "extra"), None)
+    said = [step.outputs.answer] if "answer" in step.outputs else step.outputs.values()
+    if not reply or answer not in map(kind_of(shown).read, said):
+        return None
+    if not (found := letter_probabilities(reply.response.logprobs or (), reply.text, answer, len(order))):
+        return None
+    shares = spread(POSITIONS[answer], found, len(order))
+    return {LETTERS[position]: float(shares[order.index(position)]) for position in range(len(order))}
+
+
+def _may_be_cut(value: Any, reply: Reply | None) -> bool:
+    """DSPy's adapters mend a reply that stops mid-answer, so 125 would count as 12."""
+    if not (reply and reply.truncated):
+        return False
+    value = jsonable(value)
+    return isinstance(value, list | dict) or reply.text.rstrip().endswith(str(value).removesuffix(".0").rstrip()[-20:])

@@ -1,10 +1,20 @@
-"""Turning a vote's margin into a confidence, and choosing the margin below which to abstain."""
+"""Turning a vote's margin into a confidence, and knowing whether that still holds."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import dspy
 import numpy as np
+
+from medprompt_dspy.calls.context import ARCHIVE, HIDDEN, ROLLOUT, RUN, UNOBSERVED, Rollout, Transcript
+from medprompt_dspy.calls.gateway import through_gateway
+from medprompt_dspy.calls.models import describe_model
+from medprompt_dspy.calls.replies import Archive, NewRequest
+from medprompt_dspy.errors import CalibrationError
+from medprompt_dspy.prompts.description import describe, describe_models
+from medprompt_dspy.support.digests import digest
 
 # Fixed before any data is seen, each with its share of the chance of failing. The bounds then hold together, so the
 # best of them may be picked afterwards. The unanimous votes are the fewest and the likeliest to pass, so they get most.
@@ -101,3 +111,59 @@ def _graded_thresholds(margins: np.ndarray) -> dict[float, float]:
     for threshold in [0.0, *reversed(steps)][:: _GRADED_STEPS // _GRADED_STARTS]:
         shares[threshold] += 1 / _GRADED_STARTS
     return shares
+
+
+def conditions_of(vote: dspy.Module) -> dict[str, Any]:
+    described = describe(vote)
+    rule = {
+        name: value for name, value in described["voting"][0].items() if name not in ("prefer", "seed", "calibration")
+    }
+    return {
+        "model": digest(describe_models(vote, to_hash=True)),
+        "pool": [each["pool_hash"] for each in described["demos"]],
+        "instructions": described["prompts"],
+        "k": [each["k"] for each in described["demos"]],
+        "stop rule": rule,
+    }
+
+
+def plan_digest(vote: dspy.Module) -> str:
+    """Of what a tuning's figures rest on. A model may move to another server, but sending every ballot costs more."""
+    models = [describe_model(lm) for lm in vote.models]
+    return digest(conditions_of(vote) | {"model": models, "prefer": vote.prefer})[:16]
+
+
+def replayed(vote: dspy.Module, witness: dict[str, Any]) -> dict[str, Any] | None:
+    """Run the witness on stored replies, at no cost, and return it as it is now. None if a request is new."""
+    trial, transcript = copy.copy(vote), Transcript()
+    trial.voting = vote.voting.model_copy(update={"seed": witness["seed"], "prefer": "cost", "calibration": None})
+    alone = {**ROLLOUT.to(Rollout()), **HIDDEN.to(frozenset()), **UNOBSERVED, **through_gateway()}
+    try:
+        with dspy.context(**ARCHIVE.to(Archive(witness["replies"], is_closed=True)), **alone), transcript.recording():
+            ballots = trial(**witness["inputs"]).ballots
+    except NewRequest:
+        return None
+    return witness | {
+        "replies": {reply.key: witness["replies"][reply.key] for reply in transcript.replies},
+        # Other values, such as sets, may not be written the same way twice.
+        "votes": [ballot.vote if isinstance(ballot.vote, str) else None for ballot in ballots],
+    }
+
+
+def require_unchanged(vote: dspy.Module, calibration: Calibration, inputs: dict[str, Any]) -> None:
+    now = conditions_of(vote) | ({"model": "set for this call"} if {"lm", "config"} & inputs.keys() else {})
+    changed = [name for name, value in now.items() if calibration.conditions.get(name) != value]
+    # No module changes during a run, so one check of the witness serves it all.
+    witness, run = calibration.witness, RUN.get()
+    if witness and not changed and not (run and vote in run.checked):
+        if not (again := replayed(vote, witness)):
+            changed = ["the requests that it sends"]
+        elif again["votes"] != witness["votes"]:
+            changed = ["what it makes of the same replies"]
+        elif run:
+            run.checked.add(vote)
+    if changed:
+        raise CalibrationError(
+            f"The calibration is void, because this changed: {', '.join(changed)}. "
+            "Run mp.calibrate again, or set program.calibration = None."
+        )

@@ -6,15 +6,14 @@ import dspy
 import numpy as np
 
 from medprompt_dspy.answers.identity import as_text, search_text
-from medprompt_dspy.answers.letters import POSITIONS
+from medprompt_dspy.answers.options import POSITIONS
 from medprompt_dspy.answers.signature import MultipleChoice
-from medprompt_dspy.calls.context import ROLLOUT
+from medprompt_dspy.calls.context import ROLLOUT, Transcript
 from medprompt_dspy.concurrency import Mode
 from medprompt_dspy.prompts.predictor import Reasoner
 from medprompt_dspy.retrieval.embedding import Embedding
-from medprompt_dspy.voting.casting import cast
+from medprompt_dspy.voting.ballot import cast
 from medprompt_dspy.voting.tally import Tally
-from medprompt_dspy.voting.transcript import Transcript
 
 _JUDGE = MultipleChoice.with_instructions(
     "The options are separate attempts at the task in the question. Choose the one that is most likely to be right."

@@ -1,22 +1,23 @@
-"""What a vote returns."""
+"""What a vote returns, and its card in a notebook."""
 
 from collections.abc import Hashable
+from html import escape
 from typing import Any
 
 import dspy
 
-from medprompt_dspy.answers.identity import as_text
+from medprompt_dspy.answers.identity import as_text, headline
 from medprompt_dspy.answers.kinds import kind_of
-from medprompt_dspy.answers.letters import options_in
-from medprompt_dspy.calls.reply import last_answer
-from medprompt_dspy.retrieval.lookup import demos_sent
+from medprompt_dspy.answers.options import options_in
+from medprompt_dspy.calls.replies import last_answer
+from medprompt_dspy.prompts.predictor import Step
+from medprompt_dspy.retrieval.lookup import Sent, demos_sent
 from medprompt_dspy.support.digests import jsonable
-from medprompt_dspy.voting.ballot import Ballot, NoAnswerError
-from medprompt_dspy.voting.card import card
-from medprompt_dspy.voting.casting import Cast
+from medprompt_dspy.support.text import shorten
+from medprompt_dspy.voting.ballot import Ballot, Cast, NoAnswerError
 from medprompt_dspy.voting.fields import JudgedPrediction, judged, require_free_names
 from medprompt_dspy.voting.outputs import in_callers_letters
-from medprompt_dspy.voting.settings import Voting
+from medprompt_dspy.voting.plan import Voting
 from medprompt_dspy.voting.tally import Tally
 
 
@@ -49,7 +50,7 @@ def announce(winner: Any, tally: Tally, casts: list[Cast], question: dict[str, A
     how_judged, options = judged(theirs, voting.field, voting.equal), options_in(question)
     outputs = dict(theirs.items())
     if options and ballot.order:
-        outputs = in_callers_letters({"reasoning": ""} | outputs, ballot.order, options, transcript.steps)
+        outputs = in_callers_letters({"reasoning": ""} | outputs, ballot.order, options, transcript.of(Step))
         outputs["choice"] = kind_of(question, winner).meaning(winner)
     if outputs.get("reasoning") and not agrees:
         outputs["reasoning"] = (
@@ -66,7 +67,7 @@ def announce(winner: Any, tally: Tally, casts: list[Cast], question: dict[str, A
         agreement=tally.agreement(winner),
         stopped_early=len(casts) < voting.votes,
         ballots=tally.ballots,
-        demos=demos_sent(transcript.sent),
+        demos=demos_sent(transcript.of(Sent)),
     )
     prediction.how_judged = how_judged._replace(in_any_order=tally.by_member and not options)
     return prediction
@@ -75,3 +76,63 @@ def announce(winner: Any, tally: Tally, casts: list[Cast], question: dict[str, A
 def _as_key(vote: Any) -> Hashable:
     plain = jsonable(vote)
     return as_text(plain) if isinstance(plain, list | dict) else plain
+
+
+_LEAST_SHOWN = 0.005  # A soft vote gives every option some weight.
+
+
+def card(prediction: dspy.Prediction) -> str:
+    title = _safe(prediction[judged(prediction).field])
+    if "choice" in prediction:
+        title += f". {_safe(prediction.choice)}"
+    is_panel = len({ballot.model for ballot in prediction.ballots}) > 1
+    ballots = "".join(f"<li>{_ballot(ballot, is_panel)}</li>" for ballot in prediction.ballots)
+    demos = "".join(f"<li>{demo['similarity']:.2f} {_safe(demo_headline(demo))}</li>" for demo in prediction.demos)
+    return (
+        "<div class='tex2jax_ignore mathjax_ignore' style='border:1px solid #8886;border-radius:8px;"
+        f"padding:10px 14px;max-width:46em'><b>{title}</b><div style='opacity:.7'>{_count(prediction)}</div>"
+        + (_section("Reasoning", _safe(prediction.reasoning)) if prediction.get("reasoning") else "")
+        + _section(f"{len(prediction.ballots)} ballots", f"<ol>{ballots}</ol>")
+        + _section(f"{len(prediction.demos)} demos, nearest last", f"<ol>{demos}</ol>")
+        + "</div>"
+    )
+
+
+def demo_headline(demo: dspy.Example) -> str:
+    shown = {name: value for name, value in demo.items() if name not in ("id", "similarity", "predictor", "reasoning")}
+    return shorten(headline(shown), 200)
+
+
+def _count(prediction: dspy.Prediction) -> str:
+    totals = sorted(prediction.votes.items(), key=lambda pair: -pair[1])
+    shown = [(vote, total) for vote, total in totals if total >= _LEAST_SHOWN]
+    notes = [", ".join(f"{_safe(shorten(vote, 40))}: {round(total, 2):g}" for vote, total in shown)]
+    if prediction.stopped_early:
+        notes.append("stopped early")
+    if prediction.get("abstained"):
+        notes.append("abstained")
+    if "abstained" in prediction:
+        notes.append(f"confidence {prediction.confidence:.0%}")
+    return " · ".join(filter(None, notes))
+
+
+def _ballot(ballot: Ballot, is_panel: bool) -> str:
+    marks = "".join(f" ({mark})" for mark in ("forced", "asked") if getattr(ballot, mark))
+    parts = [f"<b>{'spoiled' if ballot.spoiled else _safe(ballot.vote)}</b>{marks}"]
+    if ballot.probabilities:
+        parts.append(f"{ballot.probabilities[ballot.vote]:.0%} sure")
+    if is_panel:
+        parts.append(f"by {_safe(ballot.model)}")
+    if ballot.weight != 1:
+        parts.append(f"weight {ballot.weight:.3g}")
+    if ballot.order:
+        parts.append(f"shown {ballot.shown}")
+    return f"{', '.join(parts)}<br>{_safe(ballot.reply)}"
+
+
+def _section(title: str, body: str) -> str:
+    return f"<details><summary>{title}</summary><div style='white-space:pre-wrap'>{body}</div></details>"
+
+
+def _safe(value: Any) -> str:
+    return escape(as_text(value))

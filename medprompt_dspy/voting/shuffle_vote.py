@@ -1,33 +1,35 @@
 """`ShuffleVote`: several ballots, with the options in different orders, and one winner."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import wait
+from dataclasses import replace
 from typing import Any
 
 import dspy
 
 import medprompt_dspy as mp
-from medprompt_dspy.answers.identity import copy_key
+from medprompt_dspy.answers.identity import copy_key, search_text
 from medprompt_dspy.answers.kinds import Equal, stem_of
-from medprompt_dspy.answers.letters import check_question, options_in
+from medprompt_dspy.answers.options import check_question, options_in
 from medprompt_dspy.answers.orders import Orders
-from medprompt_dspy.calls.context import ROLLOUT, RUN
+from medprompt_dspy.calls.batch import Deferred
+from medprompt_dspy.calls.context import ATTEMPT, LOOKUPS, ROLLOUT, RUN, Attempt, Transcript, note
+from medprompt_dspy.calls.models import explain, facts_of, is_local, route_of
 from medprompt_dspy.concurrency import ASYNC, SYNC, Mode, finish
+from medprompt_dspy.errors import RefusedError
+from medprompt_dspy.prompts.description import models_of
 from medprompt_dspy.prompts.predictor import adopt
 from medprompt_dspy.retrieval.embedding import EmbedderLike, Embedding
-from medprompt_dspy.retrieval.knn_demos import LOOKUPS
+from medprompt_dspy.retrieval.knn_demos import KNNDemos
+from medprompt_dspy.support.programs import Wrapper, innermost, question_in
 from medprompt_dspy.support.state import Setting
-from medprompt_dspy.support.wrapper import Wrapper, innermost, question_in
-from medprompt_dspy.voting.calibration import Calibration
-from medprompt_dspy.voting.casting import Cast, cast
-from medprompt_dspy.voting.conditions import plan_digest, require_unchanged
+from medprompt_dspy.voting.ballot import Ballot, Cast, cast, cast_once
+from medprompt_dspy.voting.calibration import Calibration, plan_digest, require_unchanged
 from medprompt_dspy.voting.consensus import chosen_by_model, nearest_the_others
-from medprompt_dspy.voting.election import hold_election, warms_a_cache
 from medprompt_dspy.voting.fields import require_free_names
-from medprompt_dspy.voting.lineup import lineup_of
+from medprompt_dspy.voting.plan import Consensus, Lineup, Models, Prefer, Voter, Voting, lineup_of, paired
 from medprompt_dspy.voting.prediction import VotePrediction, announce, require_an_answer
-from medprompt_dspy.voting.settings import Consensus, Prefer, Voting
 from medprompt_dspy.voting.tally import Tally
-from medprompt_dspy.voting.voters import Models, Voter, paired
 
 _MOST_ALTERNATIVES = 20  # OpenAI's limit.
 
@@ -172,7 +174,22 @@ class ShuffleVote(Wrapper):
         if self.calibration:
             require_unchanged(self, self.calibration, inputs)
 
+    async def _attempt(self, attempt: Attempt, inputs: dict[str, Any], mode: Mode) -> VotePrediction:
+        """A single ballot. Each attempt takes the next order, and none is the one given, where the key may be first."""
+        question, module = question_in(self, inputs), self.modules[attempt.turn % len(self.modules)]
+        orders = orders_for(question, attempt.seed, first_as_given=False, shuffle=self.shuffle)
+        order, repeats = orders[attempt.number] if options_in(question) else None, attempt.number >= orders.distinct
+        # Stored replies are found by this key.
+        rollout = ROLLOUT.get().then("lesson", attempt.seed, attempt.number, False, repeats_prompt=repeats)
+        only = await cast_once(module, inputs, order, self.field, rollout, mode)
+        note(tally := Tally(question, equal=self.equal))
+        tally.add(only.ballot)
+        require_an_answer([only])
+        return announce(only.ballot.vote, tally, [only], question, self.voting)
+
     async def vote(self, inputs: dict[str, Any], mode: Mode) -> VotePrediction:
+        if attempt := ATTEMPT.get():
+            return await self._attempt(attempt, inputs, mode)
         question, voting, run = question_in(self, inputs), self.voting, RUN.get()
         options, orders = options_in(question), orders_for(question, voting.seed, shuffle=voting.shuffle)
         lineup, prefer = lineup_of(voting, self.voters), None if run and run.batch else voting.prefer
@@ -220,3 +237,66 @@ def orders_for(question: dict[str, Any], seed: int, *, first_as_given: bool = Tr
     return Orders(
         options, f"{seed}:{copy_key(question)}", first_as_given=first_as_given, stem=stem_of(question), shuffle=shuffle
     )
+
+
+async def hold_election(
+    ballot: Callable[[int], Coroutine[Any, Any, Cast]],
+    tally: Tally,
+    lineup: Lineup,
+    mode: Mode,
+    *,
+    all_at_once: bool,
+    first_alone: bool,
+) -> list[Cast]:
+    """Cast ballots until the rule stops, keeping in flight those that are sure to be needed, or all."""
+    note(tally)
+    casts, rule = list[Cast](), lineup.rule
+    in_flight: dict[int, Any] = {}
+    first_wave, votes = tally.needed(rule), len(rule.weights)
+
+    def start(numbers: range) -> None:
+        in_flight.update({number: mode.start(ballot(number)) for number in numbers if number not in in_flight})
+
+    try:
+        while needed := tally.needed(rule):
+            now = len(casts)
+            if now or not first_alone:
+                start(range(now + 1, votes if all_at_once else now + needed))
+            try:
+                casts.append(await (mode.join(in_flight[now]) if now in in_flight else ballot(now)))
+            except RefusedError as error:
+                # A filter spoils only its ballot if another was readable, or another model may yet answer.
+                if all(each.spoiled for each in tally.ballots) and not lineup.has_a_new_model_after(now):
+                    raise
+                refused = Ballot(None, explain(error), None, spoiled=True, model=error.model)
+                casts.append(Cast(refused, {}, Transcript()))
+            except Deferred as deferred:
+                # A batch round can take a day, so the second one carries every ballot that could be needed.
+                if now >= first_wave or deferred.is_retry:
+                    start(range(now + 1, votes))
+                raise
+            tally.add(replace(casts[-1].ballot, weight=rule.weights[now]), lineup.seats[now].temperature)
+    finally:
+        if RUN.get() and mode is SYNC:
+            # Ballots still in flight are paid for, so they belong in this question's cost.
+            wait(in_flight.values())
+        for handle in in_flight.values():
+            mode.abandon(handle)
+    return casts
+
+
+def warms_a_cache(module: dspy.Module, inputs: dict[str, Any], lm: dspy.BaseLM | None) -> bool:
+    """Whether the ballots share enough for a provider to cache, so that waiting for the first one pays."""
+    inner, size = module, len(search_text(inputs).encode())
+    if isinstance(inner, KNNDemos):
+        size += sum(
+            len(str(value).encode()) for demo in inner.look_up(inputs).demos_for("self") for value in demo.values()
+        )
+        inner = inner.module
+    if not isinstance(inner, dspy.Predict):
+        # What a program sends isn't known until it runs. A local model shares prefixes within a batch.
+        return not all(map(is_local, models_of(inner)))
+    size += len(inner.signature.instructions) + len(str(inner.demos))
+    lm = lm or inner.lm or dspy.settings.lm
+    # Dense text runs to three bytes a token.
+    return isinstance(lm, dspy.BaseLM) and not is_local(lm) and size >= 3 * facts_of(route_of(lm)).shortest_cached

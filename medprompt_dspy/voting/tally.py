@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from medprompt_dspy.answers.kinds import SEVERAL, Equal, kind_of, place_among
-from medprompt_dspy.answers.letters import POSITIONS, options_in
+from medprompt_dspy.answers.options import POSITIONS, options_in
+from medprompt_dspy.calls.context import note
 from medprompt_dspy.voting import counting
 from medprompt_dspy.voting.ballot import Ballot
 
@@ -33,6 +34,7 @@ class Tally:
         marks[-1, list(shares)] = list(shares.values())
         self.marks = marks
         self.ballots.append(ballot)
+        note(ballot)
         self.by_member |= self._is_a_set(ballot.vote)
 
     def needed(self, rule: counting.StopRule) -> int:

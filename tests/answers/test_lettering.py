@@ -1,7 +1,7 @@
 import pytest
 
-from medprompt_dspy.answers.lettering import without_prefixes, without_repeated_options
-from medprompt_dspy.answers.relettering import mentions_letters, relettered
+from medprompt_dspy.answers.options import without_prefixes, without_repeated_options
+from medprompt_dspy.voting.outputs import mentions_letters, relettered
 
 ORGANS = ["Spleen", "Gallbladder", "Pancreas"]
 STEM = "Which organ stores bile?"

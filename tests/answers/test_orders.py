@@ -4,9 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from medprompt_dspy.answers.letters import LETTERS, Lettered, check_question, label_position
-from medprompt_dspy.answers.orders import Orders
-from medprompt_dspy.answers.rules import free_positions
+from medprompt_dspy.answers.options import LETTERS, Lettered, check_question, label_position
+from medprompt_dspy.answers.orders import Orders, free_positions
 from tests.answers.cases import cases
 
 

@@ -6,8 +6,8 @@ import pytest
 from dspy import lm15
 
 from medprompt_dspy.answers.probabilities import letter_probabilities
-from medprompt_dspy.answers.thinking import split_thinking
-from medprompt_dspy.calls.logprobs import trimmed
+from medprompt_dspy.answers.reading import split_thinking
+from medprompt_dspy.calls.hints import trimmed
 
 SURE = [("B", 1.0)]
 EXPECTED = {1: 0.6, 2: 0.3}

@@ -2,9 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from medprompt_dspy.answers.letters import LETTERS
-from medprompt_dspy.answers.reading import rationale, read_answer, read_answers
-from medprompt_dspy.answers.thinking import split_thinking
+from medprompt_dspy.answers.options import LETTERS
+from medprompt_dspy.answers.reading import rationale, read_answer, read_answers, split_thinking
 from tests.answers.cases import cases
 
 DRUGS = ["Vitamin K", "Protamine", "Idarucizumab", "Naloxone"]

@@ -3,7 +3,7 @@ import enum
 import pydantic
 import pytest
 
-from medprompt_dspy.answers.values import same_value
+from medprompt_dspy.answers.kinds import same_value
 
 
 class Dose(pydantic.BaseModel):

@@ -6,7 +6,7 @@ import pytest
 
 import medprompt_dspy as mp
 from evals.loopback import Fault
-from medprompt_dspy.calls import batch_service
+from medprompt_dspy.calls import batch
 from tests.calls.batch_server import BatchServer
 from tests.conftest import lm_at
 from tests.simulated import bank, biased, compiled, knows, medprompt, outcomes, refuses_logprobs, words, write_bank
@@ -57,7 +57,7 @@ def test_what_expired_or_failed_is_submitted_again_but_not_forever(service):
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_REQUESTS", 4), ("MAX_BYTES", 2_500)])
 def test_files_stay_under_the_limits(service, monkeypatch, limit, value):
-    monkeypatch.setattr(batch_service, limit, value)
+    monkeypatch.setattr(batch, limit, value)
     compiled(trainset=bank(10), batch=True)
     assert sum(service.sizes) == 10 and max(service.sizes) <= 4
 

@@ -9,8 +9,8 @@ import pytest
 import medprompt_dspy as mp
 from evals.loopback import Fault
 from evals.paper import model_for
+from medprompt_dspy.calls.models import explain, route_of
 from medprompt_dspy.calls.prices import BATCH, price_of
-from medprompt_dspy.calls.route import explain, route_of
 from medprompt_dspy.dspy_compat import model_info
 from tests.conftest import KEY, ROOT, lm_at
 from tests.simulated import ASKED, bank, compiled, knows, medprompt, words

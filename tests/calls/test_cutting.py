@@ -8,7 +8,7 @@ import pytest
 from dspy import lm15
 
 from medprompt_dspy.calls.cutting import CutWatch
-from medprompt_dspy.calls.usage import message_text
+from medprompt_dspy.calls.prices import message_text
 
 PER_TURN = 5
 

@@ -136,6 +136,6 @@ def test_a_model_that_needs_litellm_names_the_extra(server, model, options, sign
 
 
 def test_a_run_leaves_the_garbage_collector_as_it_found_it(server):
-    before = gc.get_threshold()
-    mp.evaluate(medprompt(k=0), bank(2), progress=False)
-    assert gc.get_threshold() == before
+    before, during = gc.get_threshold(), set()
+    mp.evaluate(medprompt(k=0), bank(2), metric=lambda *pair: during.add(gc.get_threshold()), progress=False)
+    assert during == {before}

@@ -4,8 +4,8 @@ import copy
 import json
 
 import medprompt_dspy as mp
-from medprompt_dspy.calls.usage import Usage
-from medprompt_dspy.evaluation.records import Record
+from medprompt_dspy.calls.prices import Usage
+from medprompt_dspy.runs.records import Record
 from medprompt_dspy.voting.ballot import Ballot
 from tests.conftest import ROOT
 

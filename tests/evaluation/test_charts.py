@@ -10,9 +10,9 @@ import matplotlib
 import pytest
 
 import medprompt_dspy as mp
-from medprompt_dspy.calls.usage import Usage
-from medprompt_dspy.evaluation import charts
-from medprompt_dspy.evaluation.charts import Point, accuracy_against_cost
+from medprompt_dspy.calls.prices import Usage
+from medprompt_dspy.report import charts
+from medprompt_dspy.report.charts import Point, accuracy_against_cost
 from tests.conftest import ROOT
 from tests.evaluation.runs import OLD_RUN, run
 from tests.evaluation.varied import varied

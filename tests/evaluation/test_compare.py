@@ -11,8 +11,8 @@ from scipy import stats
 
 import medprompt_dspy as mp
 from medprompt_dspy.cli import main
-from medprompt_dspy.evaluation.comparing import holm
-from medprompt_dspy.evaluation.folder import RunFolderError
+from medprompt_dspy.errors import RunFolderError
+from medprompt_dspy.studies.compare import holm
 from tests.conftest import ROOT
 from tests.evaluation.runs import OLD_RUN, run
 from tests.simulated import bank, compiled, medprompt

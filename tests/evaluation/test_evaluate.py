@@ -7,8 +7,8 @@ import pytest
 import medprompt_dspy as mp
 from evals.loopback import Fault
 from medprompt_dspy.errors import RunFolderError
-from medprompt_dspy.evaluation.folder import RunFolder, opened
 from medprompt_dspy.questions.load import BENCHMARK_FIELD
+from medprompt_dspy.runs.folder import RunFolder, opened
 from tests.conftest import KEY, lm_at
 from tests.simulated import bank, compiled, knows, medprompt, outcomes, question
 

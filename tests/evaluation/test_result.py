@@ -7,8 +7,7 @@ import pandas as pd
 import pytest
 
 import medprompt_dspy as mp
-from medprompt_dspy.evaluation.folder import RunFolder
-from medprompt_dspy.evaluation.report.page import render
+from medprompt_dspy.runs.folder import RunFolder
 from tests.evaluation.runs import OLD_RUN, run
 from tests.evaluation.varied import CHEAP, STRONG, varied
 from tests.simulated import bank, compiled, knows, medprompt, write_bank
@@ -97,7 +96,3 @@ def test_a_run_writes_its_suspect_keys_only_if_it_has_any(server):
     with Path("flawed/suspect_keys.csv").open(encoding="utf-8-sig") as file:
         assert [row["question"] for row in csv.DictReader(file)] == [questions[2].question]
     assert not Path("sound/suspect_keys.csv").exists()
-
-
-def test_a_template_can_be_named_by_its_path_in_the_package():
-    assert render("evaluation/report/base.html") == render("base.html")

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from evals.intervals import Scene, simulate
-from medprompt_dspy.evaluation.statistics import mean_score, paired, shapley
+from medprompt_dspy.runs.statistics import mean_score, paired, shapley
 
 
 @pytest.mark.parametrize(("right", "count"), [(0, 10), (7, 10), (1148, 1273), (20, 20)])

@@ -5,7 +5,7 @@ import pytest
 
 import medprompt_dspy as mp
 from evals.suspect_keys import replay
-from medprompt_dspy.evaluation.suspects import suspects_in
+from medprompt_dspy.studies.suspects import suspects_in
 from tests.evaluation.runs import OLD_RUN, record, run
 
 

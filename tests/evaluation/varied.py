@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from PIL import Image
 
-from medprompt_dspy.calls.usage import Usage
-from medprompt_dspy.evaluation.records import Record
+from medprompt_dspy.calls.prices import Usage
+from medprompt_dspy.runs.records import Record
 from medprompt_dspy.voting.ballot import Ballot
 from tests.evaluation.runs import run
 

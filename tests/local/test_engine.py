@@ -13,7 +13,7 @@ from dspy import lm15
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import medprompt_dspy as mp
-from medprompt_dspy.answers.letters import LETTERS
+from medprompt_dspy.answers.options import LETTERS
 from medprompt_dspy.answers.reading import read_answers
 from medprompt_dspy.dspy_compat import response_from_dict, response_to_dict
 from medprompt_dspy.local.model import LocalModel

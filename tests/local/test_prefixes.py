@@ -1,6 +1,6 @@
 import torch
 
-from medprompt_dspy.local.prefixes import Prefixes
+from medprompt_dspy.local.model import Prefixes
 
 ROW_BYTES = 4 * (2 * 3 + 2 * 5 + 1 * 4 + 1 * 4)
 

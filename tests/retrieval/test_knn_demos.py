@@ -4,9 +4,9 @@ import pytest
 
 import medprompt_dspy as mp
 from evals.loopback import Fault
-from medprompt_dspy.errors import PoolError
-from medprompt_dspy.retrieval.embedding import EmbedderError, Embedding
-from medprompt_dspy.retrieval.ranking import ranked
+from medprompt_dspy.errors import EmbedderError, PoolError
+from medprompt_dspy.retrieval.embedding import Embedding
+from medprompt_dspy.retrieval.lookup import ranked
 from tests.conftest import KEY
 from tests.simulated import ASKED, bank, compiled, knows, medprompt, question, words
 

@@ -13,7 +13,7 @@ from sentence_transformers.sentence_transformer.modules import Pooling, Transfor
 
 import medprompt_dspy as mp
 from medprompt_dspy.errors import EmbedderError
-from medprompt_dspy.retrieval import sentence_model
+from medprompt_dspy.retrieval import embedders
 from medprompt_dspy.retrieval.embedding import Embedding
 
 MULTILINGUAL = "local/sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -60,7 +60,7 @@ def test_vectors_are_cached_until_the_folder_is_trained_again(disk_cache, monkey
     before = Embedding("local/small")
     vectors, identity = before(["a b"]), before.identity()
     with monkeypatch.context() as patch:
-        patch.delattr(sentence_model, "_load")
+        patch.delattr(embedders, "_load")
         assert (Embedding("local/small")(["a b"]) == vectors).all()
     save_small("small", seed=1)
     assert not np.allclose(Embedding("local/small")(["a b"]), vectors)

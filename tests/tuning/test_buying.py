@@ -5,13 +5,13 @@ import pytest
 
 import medprompt_dspy as mp
 from evals.loopback import Fault
-from medprompt_dspy.calls.run import paid_run
-from medprompt_dspy.tuning.buying import Buyer
-from medprompt_dspy.tuning.checks import checked
+from medprompt_dspy.calls.gateway import paid_run
+from medprompt_dspy.tuning.ballots import Buyer
 from medprompt_dspy.tuning.plans import Plan, Voter
 from medprompt_dspy.tuning.roster import Roster
 from medprompt_dspy.tuning.screening import Wanted
 from medprompt_dspy.tuning.table import tabulate
+from medprompt_dspy.tuning.tune import checked
 from tests.simulated import bank, compiled, medprompt
 from tests.tuning.clinic import CHEAP, STRONG, case_of, erratic, models_at, tune
 

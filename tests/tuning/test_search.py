@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 
-from medprompt_dspy.tuning.choosing import frontier
 from medprompt_dspy.tuning.plans import Plan, Voter
-from medprompt_dspy.tuning.search import search
+from medprompt_dspy.tuning.search import frontier, search
 from medprompt_dspy.tuning.table import Bought, Key
 from medprompt_dspy.voting.counting import temper, winner
 from tests.tuning.simulated_voters import Market, Model

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import medprompt_dspy as mp
 from evals.loopback import Fault
 from medprompt_dspy.voting.counting import StopRule
+from medprompt_dspy.voting.plan import Voter
 from medprompt_dspy.voting.tally import Tally
-from medprompt_dspy.voting.voters import Voter
 from tests.conftest import KEY, lm_at
 from tests.simulated import ASKED, bank, compiled, knows, medprompt, question, refuses_logprobs, right_letter
 

@@ -1,0 +1,147 @@
+"""Trying a pool's entries: all of them, or only those that some inputs need."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import count, zip_longest
+from typing import Any, NamedTuple
+
+import dspy
+
+from medprompt_dspy.answers.identity import headline, stem_key
+from medprompt_dspy.bootstrap.candidates import example_of
+from medprompt_dspy.bootstrap.writer import DemoWriter
+from medprompt_dspy.calls.run import Run
+from medprompt_dspy.errors import PoolError
+from medprompt_dspy.metric import correct
+from medprompt_dspy.retrieval.knn_demos import KNNDemos
+from medprompt_dspy.retrieval.lookup import walk
+from medprompt_dspy.retrieval.pool import Entry
+from medprompt_dspy.support.programs import find
+from medprompt_dspy.support.text import shorten
+
+_SPARES_A_BATCH_ROUND = 2
+
+Failures = dict[str, Exception]
+
+
+class Query(NamedTuple):
+    inputs: dict[str, Any]
+    hidden: frozenset[str] = frozenset()
+
+
+class Wanted(NamedTuple):
+    """A pool's entries that are to be tried."""
+
+    knn: KNNDemos
+    entries: Sequence[Entry]
+    writer: Any
+
+
+def try_entries(wanted: Sequence[Wanted], run: Run) -> Failures:
+    """Put the outcomes in their pools, however the run ends. An entry whose call keeps failing is marked so."""
+    jobs = [(knn, entry, writer) for knn, entries, writer in wanted for entry in entries]
+    tried: dict[KNNDemos, dict[str, Entry]] = {each.knn: {} for each in wanted}
+    failed: dict[KNNDemos, dict[str, Entry]] = {each.knn: {} for each in wanted}
+    failures: Failures = {}
+    try:
+        run.expect(len(jobs))
+        for (knn, entry, _), outcome in run.map(_write, jobs, "Compiling"):
+            if isinstance(outcome, dspy.LMError):
+                outcome.add_note(f"Training question {entry.id}: {shorten(headline(entry.inputs))}")
+                failures[entry.id], failed[knn][entry.id] = outcome, replace(entry, status="failed")
+                continue
+            if isinstance(outcome, Exception):
+                raise outcome
+            if knn.pool.on_demand and outcome.inputs != entry.inputs:
+                raise ValueError(
+                    "for_inputs needs each KNNDemos to get the student's own inputs, and this student changes them. "
+                    "Compile without for_inputs, or compile that part alone."
+                )
+            tried[knn][entry.id] = outcome
+    finally:
+        for knn, outcomes in tried.items():
+            knn.pool = knn.pool.updated(outcomes)
+    for knn, outcomes in failed.items():
+        knn.pool = knn.pool.updated(outcomes)
+    return failures
+
+
+def _write(job: tuple[KNNDemos, Entry, Any]) -> Entry:
+    _, entry, writer = job
+    return writer(entry)
+
+
+def extend(queries: Mapping[dspy.Module, Sequence[Query]], run: Run) -> Failures:
+    """Walk each query's neighbours until k are verified. Several programs share the rounds of a batch run."""
+    failures: Failures = {}
+    for wanted in zip_longest(*(_rounds(program, own, run, failures) for program, own in queries.items())):
+        failures.update(try_entries([each for each in wanted if each], run))
+    return failures
+
+
+def _rounds(program: dspy.Module, queries: Sequence[Query], run: Run, failures: Failures) -> Iterator[Wanted]:
+    """What to try next, which the caller tries before it asks again."""
+    for name, knn in find(program, KNNDemos).items():
+        if not (knn.k and knn.pool.has_untried and queries):
+            continue
+        vectors = knn.embedding([knn.search_text(query.inputs) for query in queries], progress=run.progress)
+        waiting = [
+            (vector, {stem_key(each.inputs), *each.hidden}) for vector, each in zip(vectors, queries, strict=True)
+        ]
+        for round_number in count():
+            needed: dict[str, Entry] = {}
+            unsatisfied = []
+            for vector, hidden in waiting:
+                if untried := walk(knn.pool, vector, knn.k, hidden).untried:
+                    if run.batch and round_number:
+                        # A round can take a day, so later ones try a few spares.
+                        untried = walk(knn.pool, vector, knn.k + _SPARES_A_BATCH_ROUND, hidden).untried
+                    needed.update((each.entry.id, each.entry) for each in untried)
+                    unsatisfied.append((vector, hidden))
+            if not needed:
+                break
+            yield Wanted(knn, list(needed.values()), _writer_of(program, name, knn))
+            waiting = unsatisfied
+        require_demos(knn, failures)
+
+
+def complete(program: dspy.Module, names: Collection[str], run: Run) -> None:
+    """Try every untried entry in the pools of these names, so that they have demos for any input."""
+    for name, knn in find(program, KNNDemos).items():
+        if name in names and knn.pool.has_untried:
+            untried = [entry for entry in knn.pool.entries if entry.status == "untried"]
+            require_demos(knn, try_entries([Wanted(knn, untried, _writer_of(program, name, knn))], run))
+
+
+def keep_writers(program: dspy.Module) -> None:
+    """Have loaded pools go on growing as this program would write them, whatever is changed in it later."""
+    for name, knn in find(program, KNNDemos).items():
+        if knn.k and knn.pool.has_untried and not knn.pool.writer:
+            knn.pool = replace(knn.pool, writer=_writer_of(program, name, knn))
+
+
+def require_demos(knn: KNNDemos, failures: Failures) -> None:
+    if not knn.pool and not knn.pool.has_untried:
+        for error in failures.values():
+            raise error
+        report, advice = knn.pool.report, "Check the labels, or try more attempts or a teacher."
+        if report.unreadable > report.wrong:
+            reply = next(entry.reply for entry in knn.pool.entries if entry.status == "unreadable")
+            advice = f"If the replies are cut off, raise max_tokens. One ended with {reply[-100:]!r}."
+        raise PoolError(f"No demo was kept ({report}). {advice}")
+
+
+def _writer_of(program: dspy.Module, name: str, knn: KNNDemos) -> Any:
+    """A saved pool names no route to a model, so it grows only with the caller's, if that would write the same."""
+    if knn.pool.writer:
+        return knn.pool.writer
+    recipe = knn.pool.recipe
+    examples = {entry.id: example_of(entry) for entry in knn.pool.entries if entry.status == "untried"}
+    writer = DemoWriter(program, None, correct, recipe["attempts"], recipe["min_correct"], recipe["seed"], examples)
+    if recipe not in (writer.recipe, writer.format1_recipe):
+        raise PoolError(
+            f"The pool needs more demos, but was compiled by {recipe['model']} with another model, metric, teacher or "
+            "prompt than this program has. Compile this program again as before, with these inputs in for_inputs."
+        )
+    return partial(writer.write, name)

@@ -1,0 +1,194 @@
+"""A model: where its requests go, what DSPy's table says of it, and how to speak of it without giving away a key."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+import dspy
+from dspy import lm15
+
+from medprompt_dspy.dspy_compat import error_boundary, generation_options, model_info, model_table, select_backend
+from medprompt_dspy.support.digests import digest, jsonable, name_of
+from medprompt_dspy.support.text import shorten, well_formed
+
+_SECRET_NAME = re.compile(r"key|token(?!s)|secret|password|credential|auth|cookie", re.IGNORECASE)
+_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s@]{1,500}@|(?<=[?&]key=)[^&\s]+")
+_SHORTEST_SECRET = 8
+
+
+class Route(NamedTuple):
+    name: str  # The model string, as the user wrote it.
+    provider: str | None  # None where DSPy's own HTTP engine isn't the one that sends.
+    model: str
+    endpoint: str | None  # None for the provider's own.
+    api_key: Any = None
+    is_custom: bool = False  # An engine in this process answers.
+
+    @property
+    def speaks_openai(self) -> bool:
+        return self.provider in ("openai", "openai-chat")
+
+    @property
+    def is_served(self) -> bool:
+        """Whether the server may be the user's own."""
+        return not self.is_custom and (
+            bool(self.endpoint) or self.name.startswith(("ollama", "lm_studio", "lm-studio"))
+        )
+
+    @property
+    def listed_as(self) -> tuple[str, str]:
+        """The provider and the model, as DSPy's table of models knows them."""
+        if self.provider or self.is_custom:
+            return self.provider or "", self.model
+        provider, _, model = self.name.partition("/")
+        return (provider, model) if model else ("openai", provider)
+
+
+def route_of(lm: dspy.BaseLM, options: dict[str, Any] | None = None) -> Route:
+    if not isinstance(lm.engine, str):
+        engine = lm.engine or lm.async_engine
+        return Route(lm.model, None, lm.model, getattr(engine, "identity", None) or name_of(engine), is_custom=True)
+    with error_boundary(lm.model):
+        backend = select_backend(lm, options)
+    endpoint = backend.clients.get("api_base") or backend.clients.get("base_url")
+    if not backend.native:
+        return Route(lm.model, None, lm.model, endpoint)
+    resolution = backend.resolution
+    return Route(lm.model, resolution.provider, resolution.model, endpoint, backend.clients.get("api_key"))
+
+
+@contextmanager
+def naming_the_extra(lm: dspy.BaseLM | None) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        if "litellm" not in str(error).lower():
+            raise
+        options = [name for name, value in getattr(lm, "kwargs", {}).items() if value is not None]
+        raise ImportError(
+            f"DSPy reaches {getattr(lm, 'model', 'this model')} with the options {options} only through LiteLLM. If "
+            'none is misspelt, add the `litellm` extra: run pip install ".[litellm]" in the clone.'
+        ) from error
+
+
+def is_local(lm: dspy.BaseLM | None) -> bool:
+    return getattr(getattr(lm, "engine", None), "runs_in_process", False)
+
+
+def describe_model(lm: dspy.BaseLM | None, *, to_hash: bool = False) -> dict[str, Any]:
+    """What decides a model's answers, fit to be written down. Stored hashes were taken with lists as they are."""
+    if lm is None:
+        return {"name": None, "options": {}}
+    options = (_without_secret_names if to_hash else without_secrets)(jsonable(generation_options(lm)))
+    options.pop("prompt_cache", None)
+    if lm.kwargs.get("rollout_id") is not None:
+        options["rollout_id"] = jsonable(lm.kwargs["rollout_id"])
+    return {"name": lm.model, "options": options | (lm.engine.settings if is_local(lm) else {})}
+
+
+def describe_server(lm: dspy.BaseLM | None) -> str | None:
+    """The host, and a hash of the rest, since an address can hold a key anywhere."""
+    if lm is None or not isinstance(lm.engine, str) or not (endpoint := route_of(lm).endpoint):
+        return None
+    return f"{urlsplit(endpoint).netloc.rpartition('@')[2]}#{digest(endpoint.rstrip('/'))[:8]}"
+
+
+def _without_secret_names(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {name: _without_secret_names(item) for name, item in value.items() if not _SECRET_NAME.search(name)}
+
+
+def without_secrets(value: Any, *, in_list: bool = False) -> Any:
+    """In a list, a key may have no name of its own, as in a header's pair, so any text long enough is hashed."""
+    if isinstance(value, dict):
+        named = ((name, item) for name, item in value.items() if not _SECRET_NAME.search(name))
+        return {name: without_secrets(item, in_list=in_list) for name, item in named}
+    if isinstance(value, list):
+        return [without_secrets(item, in_list=True) for item in value]
+    if in_list and isinstance(value, str) and len(value) >= _SHORTEST_SECRET:
+        return f"#{digest(value)[:6]}"
+    return _URL_CREDENTIALS.sub("", value) if isinstance(value, str) else value
+
+
+def _secrets_in(value: Any, *, is_secret: bool = False) -> Iterator[str]:
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _secrets_in(item, is_secret=is_secret or bool(_SECRET_NAME.search(str(name))))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _secrets_in(item, is_secret=True)
+    elif isinstance(value, str):
+        if is_secret and len(value) >= _SHORTEST_SECRET:
+            yield value.removeprefix("Bearer ")
+        yield from (each for each in _URL_CREDENTIALS.findall(value) if len(each) > 3)
+
+
+def explain(error: BaseException, *lms: dspy.BaseLM | None) -> str:
+    """An error in one line, less any key, which providers sometimes echo."""
+    text = " ".join([str(error), *getattr(error, "__notes__", ())])
+    for holder in (dict(os.environ), *(lm.kwargs for lm in lms if lm)):
+        for secret in _secrets_in(holder):
+            text = text.replace(secret, "[key]")
+    return well_formed(shorten(_URL_CREDENTIALS.sub("", text), 1_000))
+
+
+_USUAL_SHORTEST_CACHED = 1_024
+_USUAL_LONGEST_REPLY = 128_000
+
+
+class Facts(NamedTuple):
+    maker: str | None  # None for a model that the table lacks.
+    shortest_cached: int  # Tokens.
+    longest_reply: int
+    charges_for_cache_writes: bool
+    can_think: bool
+    thinks_by_default: bool
+    can_stop_thinking: bool
+    takes_sampling: bool
+
+    def thinks(self, config: lm15.Config) -> bool:
+        return self.can_think and (self.thinks_by_default if config.reasoning is None else not config.reasoning.is_off)
+
+    def takes_temperature(self, config: lm15.Config) -> bool:
+        return self.takes_sampling and not (self.maker in ("openai", "azure", "anthropic") and self.thinks(config))
+
+
+def facts_of(route: Route) -> Facts:
+    return _facts(*route.listed_as)
+
+
+@cache
+def _facts(provider: str, model: str) -> Facts:
+    entry = model_info(provider, model)
+    if provider == "openrouter":
+        # The table lists few of OpenRouter's models, which are their makers' own under another spelling.
+        maker, _, name = model.partition("/")
+        entry = model_info(maker, name.replace(".", "-") if maker == "anthropic" else name) or entry
+    return _from_entry(entry if "litellm_provider" in entry else {})
+
+
+def _from_entry(entry: dict[str, Any]) -> Facts:
+    maker = entry.get("litellm_provider")
+    return Facts(
+        maker=maker,
+        shortest_cached=entry.get("prompt_cache_min_tokens") or _USUAL_SHORTEST_CACHED,
+        longest_reply=entry.get("max_output_tokens") or _USUAL_LONGEST_REPLY,
+        charges_for_cache_writes=entry.get("cache_creation_input_token_cost", 0) > entry.get("input_cost_per_token", 0),
+        can_think=bool(entry.get("supports_reasoning")),
+        thinks_by_default=entry.get(
+            "thinking_on_by_default", maker != "anthropic" and entry.get("default_reasoning_effort") != "none"
+        ),
+        can_stop_thinking=bool(entry.get("supports_none_reasoning_effort")),
+        takes_sampling=entry.get("supports_sampling_params", True),
+    )
+
+
+def is_open_weights(name: str) -> bool:
+    """Whether "openai/NAME" is a model that others serve under that whole name, and OpenAI doesn't."""
+    sold_by_openai = "litellm_provider" in model_info("openai", name.removeprefix("openai/"))
+    return not sold_by_openai and any(listed.endswith(f"/{name}") for listed in model_table())

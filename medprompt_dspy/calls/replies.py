@@ -1,0 +1,218 @@
+"""Replies, and the stores that keep them from being paid for twice.
+
+DSPy's keys leave out the server and tell sync from async. Ours do neither, and a batch job can fill them.
+"""
+
+import os
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import astuple, dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
+
+import dspy
+from dspy import lm15
+
+from medprompt_dspy.answers.reading import split_thinking
+from medprompt_dspy.calls.faults import error_in
+from medprompt_dspy.calls.models import Route
+from medprompt_dspy.calls.prices import Usage
+from medprompt_dspy.concurrency import Mode, on_disk_thread
+from medprompt_dspy.dspy_compat import (
+    request_to_dict,
+    response_from_dict,
+    response_text,
+    response_to_dict,
+)
+from medprompt_dspy.errors import CacheError
+from medprompt_dspy.support.digests import digest
+from medprompt_dspy.support.text import shorten, well_formed
+
+T = TypeVar("T")
+Role = Literal["answer", "extra", "follow-up"]  # An extra is a further completion that `n` asked for.
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """From the store, a reply keeps the usage that it first had."""
+
+    lm: dspy.BaseLM
+    client: dict[str, Any]  # The call's own server, key and the like.
+    request: lm15.Request
+    key: str  # Its name in the store.
+    response: lm15.Response
+    usage: Usage
+    role: Role = "answer"
+
+    @property
+    def text(self) -> str:
+        return response_text(self.response) or ""
+
+    @property
+    def thinking(self) -> str:
+        return "\n".join(part.text for part in self.response.message.parts if part.type == "thinking").strip()
+
+    @property
+    def has_thought(self) -> bool:
+        return bool(self.usage.hidden_tokens) or any(part.type == "thinking" for part in self.response.message.parts)
+
+    @property
+    def truncated(self) -> bool:
+        return self.response.finish_reason == "length"
+
+    @property
+    def trouble(self) -> str:
+        """Why it may hold no answer."""
+        if not self.truncated:
+            return f"The last reply was: {shorten(self.text, 200)!r}"
+        return f"The last reply was cut off after {self.usage.output_tokens:,} tokens" + (
+            " while the model was thinking: raise max_tokens, or lower its reasoning effort."
+            if self.has_thought and not self.text.strip()
+            else ": raise max_tokens, or the server's context length."
+        )
+
+    @property
+    def forced(self) -> bool:
+        return bool((self.response.provider_data or {}).get("forced"))
+
+
+def last_answer(replies: list[Reply]) -> Reply | None:
+    return next((reply for reply in reversed(replies) if reply.role == "answer"), None)
+
+
+def with_thinking_apart(request: lm15.Request, response: lm15.Response) -> lm15.Response:
+    """Thinking that a server left in the text becomes a part of its own, so that no adapter reads it as the answer."""
+    text = response_text(response) or ""
+    thinking, rest = split_thinking(text)
+    # A signature may have an output of that name.
+    if rest == text or re.search("`think(ing)?`", str(request.system)):
+        return response
+    parts = [part for part in response.message.parts if part.type != "text"]
+    thought = [lm15.ThinkingPart(thinking)] if thinking else []
+    return replace(response, message=replace(response.message, parts=(*thought, *parts, lm15.TextPart(rest.strip()))))
+
+
+def mended(response: lm15.Response) -> lm15.Response:
+    """Without halves of emoji, which no file or later request can hold."""
+    texts = [getattr(part, "text", "") for part in response.message.parts]
+    if well_formed(texts) == texts:
+        return response
+    return replace(response_from_dict(well_formed(response_to_dict(response))), provider_data=response.provider_data)
+
+
+class Stored(NamedTuple):
+    response: lm15.Response
+    usage: Usage
+    tier: str | None = None  # A batch or flex reply stays at half of any price that is set later.
+
+    def dump(self) -> dict[str, Any]:
+        forced = bool((self.response.provider_data or {}).get("forced"))
+        response = response_to_dict(self.response, include_provider_data=forced)
+        return {"response": response, "usage": astuple(self.usage), "tier": self.tier}
+
+    @classmethod
+    def load(cls, saved: dict[str, Any]) -> Self:
+        return cls(response_from_dict(saved["response"]), Usage(*saved["usage"]), saved.get("tier"))
+
+
+def reply_key(route: Route, request: lm15.Request, rollout: Any) -> str:
+    if request.config.service_tier:
+        # The tier changes the price and the wait, not the reply.
+        request = replace(request, config=replace(request.config, service_tier=None))
+    return digest(route.provider, (route.endpoint or "").rstrip("/"), request_to_dict(request), rollout)
+
+
+class Store(Protocol):
+    async def fetch(self, key: str, mode: Mode) -> Stored | None: ...
+
+    async def keep(self, key: str, stored: Stored, mode: Mode) -> Stored:
+        """Returns the reply that the store now holds."""
+
+
+async def look_up(stores: Sequence[Store], key: str, ask: Callable[[], Awaitable[Stored]], mode: Mode) -> Stored:
+    """The reply in the first store that has one, or else a new one. The stores before that keep it."""
+    if not stores:
+        return await ask()
+    store, *others = stores
+    return await store.fetch(key, mode) or await store.keep(key, await look_up(others, key, ask, mode), mode)
+
+
+class NewRequest(BaseException):
+    """A closed archive has no reply to a request. No Exception, so a program's own handler can't hide it."""
+
+
+class Archive(NamedTuple):
+    """The replies behind a result. Running a program on them shows whether it still sends those requests."""
+
+    replies: dict[str, dict[str, Any]]
+    write: Callable[[str, dict[str, Any]], None] | None = None
+    is_closed: bool = False
+
+    async def fetch(self, key: str, mode: Mode) -> Stored | None:
+        if key in self.replies:
+            return Stored.load(self.replies[key])
+        if self.is_closed:
+            raise NewRequest
+        return None
+
+    async def keep(self, key: str, stored: Stored, mode: Mode) -> Stored:
+        """Copies of a question may send one request at once. All take the first reply, as they will on a resume."""
+        mine = stored.dump()
+        if (first := self.replies.setdefault(key, mine)) is not mine:
+            return Stored.load(first)
+        if self.write:
+            self.write(key, mine)
+        return stored
+
+
+class Cache(NamedTuple):
+    """DSPy's cache, under keys of our own."""
+
+    when_full: Callable[[CacheError], None] | None = None
+
+    async def fetch(self, key: str, mode: Mode) -> Stored | None:
+        saved = await mode.run(_in_cache, dspy.cache.get, {"medprompt_reply": key})
+        stored = saved and Stored.load(well_formed(saved))
+        return stored if stored and not error_in(stored.response) else None
+
+    async def keep(self, key: str, stored: Stored, mode: Mode) -> Stored:
+        if not await mode.run(put_in_cache, key, stored) and self.when_full:
+            self.when_full(unwritable())
+        return stored
+
+
+def cache_is_on() -> bool:
+    return dspy.cache.enable_disk_cache or dspy.cache.enable_memory_cache
+
+
+def put_in_cache(key: str, stored: Stored) -> bool:
+    """Whether it was kept as lastingly as the cache is set to. DSPy passes over a failed write in silence."""
+    return _in_cache(_put, {"medprompt_reply": key}, stored.dump())
+
+
+def require_writable() -> None:
+    """Find out before paying that replies can be kept. DSPy turns a disk cache off if it can't open it."""
+    folder = dspy.cache.disk_cache_dir
+    if dspy.cache.enable_disk_cache:
+        writable = _in_cache(_put, {"medprompt_probe": os.urandom(8).hex()}, True)
+    else:
+        nearest = folder and next(each for each in (Path(folder), *Path(folder).absolute().parents) if each.exists())
+        writable = not nearest or (nearest.is_dir() and os.access(nearest, os.W_OK))
+    if not writable:
+        raise unwritable()
+
+
+def unwritable() -> CacheError:
+    return CacheError(
+        f"Replies can't be written to the cache in {dspy.cache.disk_cache_dir}, which is full or read-only. "
+        "Make room, or move it with --cache-dir or dspy.configure_cache."
+    )
+
+
+def _put(request: dict[str, str], value: Any) -> bool:
+    dspy.cache.put(request, value)
+    return not dspy.cache.enable_disk_cache or dspy.cache.cache_key(request) in dspy.cache.disk_cache
+
+
+def _in_cache(function: Callable[..., T], *args: Any) -> T:
+    return on_disk_thread(function, *args) if dspy.cache.enable_disk_cache else function(*args)

@@ -1,1 +1,0 @@
-"""Scoring programs: runs, statistics, ablation and the report."""

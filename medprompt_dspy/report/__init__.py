@@ -1,0 +1,1 @@
+"""Showing a result: one view, and a renderer for each medium."""

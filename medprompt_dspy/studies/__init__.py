@@ -1,0 +1,1 @@
+"""The calls that run programs over questions, each with its result."""

@@ -1,0 +1,418 @@
+"""`Evaluation`: the records of a run, and every figure that follows from them."""
+
+import platform
+import statistics
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from datetime import UTC, datetime
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from medprompt_dspy.answers.identity import as_text
+from medprompt_dspy.answers.kinds import same_value
+from medprompt_dspy.calls.prices import Usage, total
+from medprompt_dspy.errors import RunFolderError
+from medprompt_dspy.report import charts
+from medprompt_dspy.report.page import inline
+from medprompt_dspy.report.pictures import title_of
+from medprompt_dspy.runs.folder import RunFolder
+from medprompt_dspy.runs.records import Record
+from medprompt_dspy.runs.statistics import Difference, Estimate, paired
+from medprompt_dspy.studies.run_page import run_page
+from medprompt_dspy.studies.summary import (
+    Calibrated,
+    Costs,
+    NearCopy,
+    Repeats,
+    Sampling,
+    Summary,
+    accuracy_by,
+    accuracy_of,
+    coverage,
+    position_bias,
+    vote_strengths,
+)
+from medprompt_dspy.studies.suspects import SuspectKeys
+from medprompt_dspy.support.digests import jsonable
+from medprompt_dspy.support.files import write_whole
+from medprompt_dspy.support.outputs import FOLDER_FORMAT
+from medprompt_dspy.support.text import printable, shorten
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+Demos = dict[str, dict[str, dict[str, Any]]]
+
+_PRINTED = 5
+
+
+def _versions() -> dict[str, str]:
+    return {name: version(name) for name in ("medprompt-dspy", "dspy", "numpy")} | {"python": platform.python_version()}
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+@dataclass(repr=False, eq=False)
+class Evaluation:
+    """What `evaluate` returns. It prints as a summary, and shows in a notebook as the report.
+
+    Attributes:
+        records: One for each question and repeat.
+        compile_cost: What the pool's demos cost, whenever they were written.
+        spent: What this call paid just now.
+        held_out: The eyes-off questions that haven't been scored.
+        left_out: The training questions that the provider refused or kept failing on.
+        data, pool: The files or benchmarks that the questions and the demos came from, where that is known.
+        demos: Each demo that was shown, by its id and then by predictor.
+        date: When the run finished, in ISO 8601. None for a folder that did not record it.
+        folder: Where the run is kept, if anywhere.
+    """
+
+    records: list[Record]
+    settings: dict[str, Any]
+    compile_cost: Usage
+    spent: Usage
+    held_out: int = 0
+    left_out: list[str] = field(default_factory=list)
+    data: str = ""
+    pool: str = ""
+    demos: Demos = field(default_factory=dict)
+    by: dict[str, dict[str, Estimate]] = field(default_factory=dict)
+    date: str | None = field(default_factory=_now)
+    versions: dict[str, str] = field(default_factory=_versions)
+    folder: Path | None = None
+
+    def __post_init__(self) -> None:
+        # A module may pick its own model for each call, which no description shows.
+        used = dict.fromkeys(name for record in self.records for name in record.usage_by_model)
+        described = {model["name"]: model for model in self.settings["models"]}
+        if used.keys() - described.keys():
+            models = [described.get(name, {"name": name, "options": {}, "server": None}) for name in used]
+            self.settings = self.settings | {"models": models}
+
+    @classmethod
+    def load(cls, out: str | Path) -> Self:
+        """Open a finished run's folder. An ablation's folder gives the run of the whole program."""
+        folder = RunFolder(Path(out))
+        unfinished = RunFolderError(f"The run in {out} is unfinished: run it again first.")
+        settings = folder.settings()
+        if (summary := folder.summary()) is None:
+            raise unfinished
+        if "ladder" in summary:
+            return cls.load(folder.path / Path(summary["ladder"][-1]["name"]).name)
+        # A final run that was interrupted has left records that the summary doesn't cover yet.
+        records = [each for each in folder.records() if each.part is None or each.part in summary["parts"]]
+        if len(records) != summary["questions"] * settings["repeats"]:
+            raise unfinished
+        shown = folder.shown()
+        order = {key: place for place, key in enumerate(shown["questions"])}
+        by = {column: {name: Estimate(**each) for name, each in rows.items()} for column, rows in summary["by"].items()}
+        result = cls(
+            records=sorted(records, key=lambda record: (record.repeat, order.get(record.id, 0))),
+            settings=settings,
+            compile_cost=Usage(**summary["cost"]["compile"]),
+            spent=Usage(),
+            held_out=summary["held_out"],
+            left_out=summary["left_out"],
+            data=summary["data"],
+            pool=summary["pool"],
+            demos=shown["demos"],
+            date=summary["date"],
+            versions=summary["versions"],
+            folder=folder.path,
+        )
+        # The records may have been scored again since the summary.
+        has_columns = all(each.columns for each in records)
+        result.by = {column: result.accuracy_by(column) for column in by} if has_columns else by
+        return result
+
+    @cached_property
+    def estimate(self) -> Estimate:
+        return accuracy_of(self.records)
+
+    @property
+    def accuracy(self) -> float:
+        return self.estimate.value
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return self.estimate.low, self.estimate.high
+
+    @property
+    def questions(self) -> int:
+        return self.estimate.questions
+
+    @property
+    def errors(self) -> int:
+        return sum(record.error is not None for record in self.records)
+
+    @property
+    def cost(self) -> Usage:
+        """What answering costs with nothing cached: each reply counts with the usage that it first had."""
+        return total(record.usage for record in self.records)
+
+    @property
+    def metric_cost(self) -> Usage:
+        """What the metric's own calls to a model cost."""
+        return total(record.metric_usage for record in self.records)
+
+    @property
+    def cost_by_model(self) -> dict[str, Usage]:
+        """`cost` for each model, by its name. It is empty if a record doesn't say which of several models it used."""
+        named = {model["name"] for model in self.settings["models"] if model["name"]}
+        costs: dict[str, Usage] = defaultdict(Usage)
+        for record in self.records:
+            shares = record.usage_by_model
+            if record.usage.calls and not shares:
+                if len(named) != 1:
+                    return {}
+                shares = dict.fromkeys(named, record.usage)
+            for model, usage in shares.items():
+                costs[model] += usage
+        return dict(costs)
+
+    def accuracy_by(self, column: str) -> dict[str, Estimate]:
+        if column in self.by:
+            return self.by[column]
+        if not any(column in each.fields for each in self.records):
+            raise ValueError(f"There is no column {column!r} here.")
+        return accuracy_by(self.records, lambda each: as_text(each.fields.get(column)) or "(blank)")
+
+    def compare(self, other: "Evaluation") -> Difference:
+        """This accuracy minus the other's, by a paired test on the same questions."""
+        for each in (self, other):
+            if each.errors:
+                raise ValueError(each.unfinished())
+        ids = self.keyed_alike(other)
+        if differ := len(self.scores().keys() | other.scores().keys()) - len(ids):
+            raise ValueError(
+                f"A paired test needs the same questions and keys, and {differ:,} differ. mp.compare pairs the rest."
+            )
+        return self.difference_on(ids, other)
+
+    def keyed_alike(self, other: "Evaluation") -> list[str]:
+        """The ids of the questions that both runs hold, with the same key."""
+        mine, theirs = ({each.id: each.label for each in run.records} for run in (self, other))
+        return [id for id, key in theirs.items() if id in mine and (key == mine[id] or same_value(key, mine[id]))]
+
+    def difference_on(self, ids: Collection[str], other: "Evaluation") -> Difference:
+        """Questions that either run knows to be related count as related."""
+        mine, theirs = self.scores(), other.scores()
+        clusters = {each.id: each.cluster for each in other.records}
+        clusters |= {each.id: each.cluster for each in self.records if each.group is not None}
+        return paired([mine[key] - theirs[key] for key in ids], [clusters[key] for key in ids])
+
+    def scores(self) -> dict[str, float]:
+        """Each question's score, averaged over its repeats."""
+        repeats: dict[str, list[float]] = {}
+        for record in self.records:
+            repeats.setdefault(record.id, []).append(record.score)
+        return {key: statistics.fmean(scores) for key, scores in repeats.items()}
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """One row a record, with the question's own columns. Where a name clashes, theirs starts with `data_`."""
+        return records_frame(self.records)
+
+    @cached_property
+    def summary(self) -> Summary:
+        """The contents of `summary.json`."""
+        records, settings = self.records, self.settings
+        ballots = [ballot for record in records for ballot in record.ballots]
+        copies = {each.id: each for each in records if each.near_copy}
+        clean = [record for record in records if record.id not in copies]
+        without_copies = self.estimate if not copies else accuracy_of(clean) if clean else None
+        return Summary(
+            format=FOLDER_FORMAT,
+            kind="evaluation",
+            date=self.date,
+            data=self.data or settings["benchmark"] or "",
+            pool=self.pool,
+            sample=Sampling.of(settings),
+            questions=self.questions,
+            accuracy=self.accuracy,
+            interval=self.interval,
+            errors=self.errors,
+            unanswered=sum(record.unanswered for record in records),
+            refused=[shorten(title_of(each.inputs), 240) for each in records if each.refused],
+            left_out=self.left_out,
+            held_out=self.held_out,
+            ballots=len(ballots),
+            spoiled_ballots=sum(ballot.spoiled for ballot in ballots),
+            retried_ballots=sum(ballot.retried for ballot in ballots),
+            asked_ballots=sum(ballot.asked for ballot in ballots),
+            forced_ballots=sum(ballot.forced for ballot in ballots),
+            truncated_ballots=sum(ballot.truncated for ballot in ballots),
+            short_of_demos=len({record.id for record in records if record.short_of_demos}),
+            near_copies=[
+                NearCopy(key, shorten(title_of(each.inputs), 240), each.near_copy or "") for key, each in copies.items()
+            ],
+            without_near_copies=without_copies,
+            cost=Costs(
+                self.cost + self.compile_cost + self.metric_cost,
+                self.cost,
+                self.compile_cost,
+                self.metric_cost,
+                self.spent,
+                self.cost_by_model,
+            ),
+            parts=dict(reversed(accuracy_by(records, lambda record: record.part).items())),
+            by=self.by,
+            repeats=Repeats.of(records),
+            by_tally={name: accuracy_of(each) for name, each in vote_strengths(records).items()},
+            position_bias=position_bias(records),
+            coverage=coverage(records),
+            calibrated=Calibrated.of(records),
+            data_hash=settings["data_hash"],
+            settings=jsonable(settings),
+            versions=self.versions,
+        )
+
+    @cached_property
+    def suspect_keys(self) -> SuspectKeys:
+        """The questions whose votes agree against the key, strongest first."""
+        return SuspectKeys.of({"run": self})
+
+    def plot(
+        self,
+        path: str | Path | None = None,
+        *,
+        chart: Literal["accuracy", "coverage"] = "accuracy",
+        width: float = charts.PAPER_WIDTH,
+    ) -> "Figure":
+        """Draw a chart, which shows in a notebook.
+
+        Args:
+            path: A file to save it in, ending in .svg, .png or .pdf.
+            chart: Accuracy with its intervals, overall and by subset, or the error among the strongest votes.
+            width: In inches.
+        """
+        if self.errors:
+            raise ValueError(self.unfinished())
+        if chart == "coverage":
+            return charts.error_against_coverage(self.summary.coverage).plot(path, width=width)
+        if chart != "accuracy":
+            raise ValueError(f'chart must be "accuracy" or "coverage", not {chart!r}.')
+        tallies = {f"vote {name}": each for name, each in self.summary.by_tally.items()}
+        rows = {"all questions": self.estimate} | self._subsets() | (tallies if len(tallies) > 1 else {})
+        return charts.accuracies(rows).plot(path, width=width)
+
+    def report(self) -> str:
+        """The self-contained HTML page."""
+        return run_page(self.summary, self.records, self.demos, self.suspect_keys)
+
+    def write(self, folder: RunFolder) -> None:
+        """Add the summary, the report and any suspect keys to the folder that holds the records."""
+        self._keep_date_of(folder)
+        order = list(dict.fromkeys(record.id for record in self.records))
+        folder.write_json("shown.json", {"questions": order, "demos": self.demos})
+        folder.write_json("summary.json", asdict(self.summary))
+        write_whole(folder.path / "report.html", self.report().encode())
+        if not self.errors:
+            self.suspect_keys.write_in(folder.path)
+
+    def _keep_date_of(self, folder: RunFolder) -> None:
+        """Running a finished run again asks the model nothing, so its answers are no newer than they were."""
+        if self.spent.calls or (earlier := folder.summary()) is None:
+            return
+        if (earlier["questions"], earlier["errors"]) == (self.questions, 0):
+            self.date, self.versions = earlier["date"], earlier["versions"]
+            vars(self).pop("summary", None)
+
+    def unfinished(self) -> str:
+        """What stands in place of the accuracy while any question is in error."""
+        first = next(record for record in self.records if record.error)
+        return (
+            f"Unfinished: {self.errors:,} errors among {len(self.records):,} questions. Run it again.\n"
+            f"The first, on {shorten(title_of(first.inputs), 60)!r}: {first.error}"
+        )
+
+    def _subsets(self) -> dict[str, Estimate]:
+        subsets = dict(self.summary.parts) if not self.held_out else {}
+        for column, values in self.by.items():
+            subsets |= {f"{column} = {value}": each for value, each in values.items()}
+        return subsets
+
+    def _repr_html_(self) -> str:
+        return inline(self.report())
+
+    def __repr__(self) -> str:
+        if self.errors:
+            return printable(f"{self.unfinished()}\nSpent just now: {self.spent}")
+        summary = self.summary
+        lines = [f"Accuracy {self.estimate} on {self.questions:,} questions"]
+        if self.held_out:
+            lines.append(f"Eyes-on part only: {self.held_out:,} eyes-off questions are held out until the final run.")
+        lines += [f"  {shorten(name, 60)}: {each} on {each.questions:,}" for name, each in self._subsets().items()]
+        if repeats := summary.repeats:
+            each_seed = ", ".join(f"{value:.1%}" for value in repeats.accuracies)
+            lines.append(f"Over seeds: {each_seed} (standard deviation {repeats.standard_deviation * 100:.1f} points)")
+        asked = f"{summary.asked_ballots:,} asked for their letter, " if summary.asked_ballots else ""
+        lines.append(
+            f"{self.errors:,} errors, {summary.unanswered:,} unanswered, {summary.short_of_demos:,} sent fewer "
+            f"than k demos; {summary.ballots:,} ballots, {summary.spoiled_ballots:,} spoiled, {asked}"
+            f"{summary.forced_ballots:,} forced, {summary.truncated_ballots:,} cut off by max_tokens"
+        )
+        lines += [
+            f"Refused by the provider, and scored zero: {shorten(each, 100)}" for each in summary.refused[:_PRINTED]
+        ]
+        lines += [f"Training question {each}" for each in self.left_out[:_PRINTED]]
+        if copies := summary.near_copies:
+            rest = summary.without_near_copies or "none are left"
+            lines.append(f"{len(copies):,} have a near-copy in the pool. Without them: {rest}")
+            lines += [f"  {shorten(each.question, 100)}" for each in copies[:_PRINTED]]
+        if calibrated := summary.calibrated:
+            error_text = "" if calibrated.error is None else f", with {calibrated.error:.1%} error"
+            lines.append(f"Calibrated: answered {calibrated.coverage:.1%}{error_text}")
+        lines.append(f"Answering costs: {self.cost}")
+        if len(summary.cost.by_model) > 1:
+            lines += [f"  {model}: {usage}" for model, usage in summary.cost.by_model.items()]
+        lines += [f"The metric costs: {self.metric_cost}"] * bool(self.metric_cost.calls)
+        lines += [f"Compiling cost:  {self.compile_cost}", f"Spent just now:  {self.spent}"]
+        return printable("\n".join(lines))
+
+
+def records_frame(records: Sequence[Record]) -> "pd.DataFrame":
+    import pandas as pd
+
+    rows = [_row(record) for record in records]
+    ballots = [ballot for row in rows for ballot in row["ballots"]]
+    # Seen to first, so that a few odd votes don't turn the whole column of ballots into text.
+    for ballot, vote in zip(ballots, _storable([ballot["vote"] for ballot in ballots]), strict=True):
+        ballot["vote"] = vote
+    names = dict.fromkeys(name for row in rows for name in row)
+    return pd.DataFrame({name: _storable([row.get(name) for row in rows]) for name in names})
+
+
+def _row(record: Record) -> dict[str, Any]:
+    ours = jsonable(
+        {
+            each.name: getattr(record, each.name)
+            for each in fields(record)
+            if each.name not in ("inputs", "usage", "columns")
+        }
+    )
+    ours |= asdict(record.usage)
+    ours["usage_by_model"] = [{"model": model, **usage} for model, usage in ours["usage_by_model"].items()]
+    theirs = {name: value for name, value in record.fields.items() if name != "answer"}
+    return {f"data_{name}" if name in ours else name: value for name, value in theirs.items()} | ours
+
+
+def _storable(values: list[Any]) -> list[Any]:
+    """The values as they are if Parquet has a type for them all, and otherwise as text."""
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    kinds = {float if type(value) is int else type(value) for value in values if value is not None}
+    try:
+        if len(kinds) <= 1:
+            parquet.write_table(pa.table({"values": values}), pa.MockOutputStream())
+            return values
+    except (pa.ArrowException, OverflowError):
+        pass
+    return [None if value is None else as_text(value) for value in values]

@@ -1,0 +1,205 @@
+"""Buying the ballots that the search wants, by running the very votes that a tuned program would."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from medprompt_dspy.answers.kinds import Equal, kind_of, place_among
+from medprompt_dspy.answers.options import LETTERS, options_in
+from medprompt_dspy.bootstrap.on_demand import Query, extend
+from medprompt_dspy.calls.context import Transcript
+from medprompt_dspy.calls.models import Route, explain, route_of
+from medprompt_dspy.calls.prices import Usage, price_of, total
+from medprompt_dspy.calls.run import Handled, Run
+from medprompt_dspy.dspy_compat import build_request
+from medprompt_dspy.errors import EmbedderError, RefusedError
+from medprompt_dspy.metric import Metric, score_by
+from medprompt_dspy.retrieval.knn_demos import KNNDemos
+from medprompt_dspy.runs.runner import answer, answer_all
+from medprompt_dspy.runs.samples import Item, Task
+from medprompt_dspy.support.programs import find
+from medprompt_dspy.tuning.plans import Plan, Voter
+from medprompt_dspy.tuning.roster import Roster
+from medprompt_dspy.tuning.screening import Wanted
+from medprompt_dspy.tuning.table import Bought, Key
+from medprompt_dspy.voting.ballot import Ballot, NoAnswerError
+from medprompt_dspy.voting.fields import judged
+from medprompt_dspy.voting.prediction import VotePrediction
+from medprompt_dspy.voting.tally import Tally
+
+_MOST_FAILING = 0.25  # Of a voter's questions in a round. More would say more about its server than about the voter.
+
+
+class _Voted(NamedTuple):
+    """One voter's ballots on one question. If none was readable, or a call failed, there is no prediction."""
+
+    ballots: list[Ballot]
+    prediction: VotePrediction | None
+    failure: Exception | None
+
+
+class Buyer:
+    def __init__(self, roster: Roster, items: Sequence[Item], metric: Metric, run: Run) -> None:
+        self._roster, self._items, self._metric, self._run = roster, items, metric, run
+        self._columns = [Columns(item, roster.program.equal) for item in items]
+        self._replies: dict[str, Usage] = {}
+        self._prices: defaultdict[Voter, list[float]] = defaultdict(list)
+        self._tariffs = {
+            name: (route_of(lm), build_request(lm, "-").config.service_tier) for name, lm in roster.models.items()
+        }
+        self._rounds = 0
+        self.failures: dict[tuple[Voter, int], str] = {}  # By voter and question.
+
+    @property
+    def cost(self) -> Usage:
+        """Of every reply so far, the metric's included, whether it was paid for now or had been stored."""
+        return total(self._replies[key] for key in sorted(self._replies))
+
+    def key(self, question: int) -> Key:
+        return self._columns[question].key
+
+    def buy(self, wanted: list[Wanted]) -> list[list[Bought]]:
+        """A vote casts a voter's ballots from the first. Those bought before are stored, and cost nothing again."""
+        self._rounds += 1
+        ballots = {(voter, each): number + 1 for voter, number, questions in sorted(wanted) for each in questions}
+        self._write_demos(wanted)
+        voted = self._vote(ballots)
+        self._note_failures(voted)
+        bought = {
+            (voter, number, each): self._read(voter, number, each, voted[voter, each])
+            for voter, number, questions in wanted
+            for each in questions
+        }
+        self._judge()
+        # A ballot that failed adds nothing, and is priced as usual so that failing never looks like a saving.
+        return [
+            [bought[voter, number, each] or Bought(-1, None, fmean(self._prices[voter] or [0])) for each in questions]
+            for voter, number, questions in wanted
+        ]
+
+    def _write_demos(self, wanted: list[Wanted]) -> None:
+        """Once for all voters, and only as deep as the one with the most demos looks."""
+        program = self._roster.program_for(Plan.equals(tuple(dict.fromkeys(want.voter for want in wanted))))
+        asked = sorted({each for want in wanted if want.voter.k for each in want.questions})
+        try:
+            extend({program: [Query(self._items[each].inputs) for each in asked]}, self._run)
+        finally:
+            shared = find(self._roster.program, KNNDemos)
+            for name, knn in find(program, KNNDemos).items():
+                shared[name].pool = knn.pool if knn.k else shared[name].pool
+
+    def _vote(self, ballots: dict[tuple[Voter, int], int]) -> dict[tuple[Voter, int], _Voted]:
+        programs = {}
+        for voter, count in {(voter, count) for (voter, _), count in ballots.items()}:
+            programs[voter, count] = self._roster.program_for(Plan.equals((voter,) * count))
+            programs[voter, count].stop_early = False
+        # Question by question, so that the calls in flight are spread over the providers.
+        order = sorted(ballots, key=lambda pair: pair[1])
+        tasks = [Task(programs[voter, ballots[voter, each]], self._items[each]) for voter, each in order]
+        self._run.expect(len(tasks))
+        done = {}
+        for task, outcome in answer_all(tasks, self._run, f"Tuning, round {self._rounds}", self._cast):
+            if isinstance(outcome, Exception):
+                raise outcome
+            done[id(task)] = outcome.result
+        return {pair: done[id(task)] for pair, task in zip(order, tasks, strict=True)}
+
+    def _cast(self, task: Task) -> Handled:
+        transcript, prediction, error = Transcript(), None, None
+        try:
+            with transcript.recording():
+                prediction = answer(task)
+        except EmbedderError:
+            raise
+        except Exception as raised:
+            error = raised
+        self._note_replies(transcript)
+        ballots = next((tally.ballots for tally in transcript.of(Tally)), [])
+        return Handled(_Voted(ballots, prediction, None if isinstance(error, NoAnswerError) else error), error)
+
+    def _note_replies(self, transcript: Transcript) -> None:
+        self._replies.update({reply.key: reply.usage for reply in transcript.replies})
+
+    def _note_failures(self, voted: dict[tuple[Voter, int], _Voted]) -> None:
+        errors = {pair: each.failure for pair, each in voted.items() if each.failure}
+        self.failures |= {pair: explain(error, *self._roster.models.values()) for pair, error in errors.items()}
+        errors = {pair: error for pair, error in errors.items() if not isinstance(error, RefusedError)}
+        asked, failed = Counter(voter for voter, _ in voted), Counter(voter for voter, _ in errors)
+        for (voter, _), error in errors.items():
+            if failed[voter] > max(2, _MOST_FAILING * asked[voter]):
+                error.add_note(
+                    f"{voter.model} failed on {failed[voter]:,} of {asked[voter]:,} validation questions. "
+                    "Run it again to go on from here, or leave that model out."
+                )
+                raise error
+
+    def _read(self, voter: Voter, number: int, question: int, voted: _Voted) -> Bought | None:
+        if voted.failure:
+            return None
+        ballot = voted.ballots[number]
+        self._prices[voter].append(dollars := _live_price(*self._tariffs[voter.model], ballot.usage))
+        return self._columns[question].read(ballot, dollars, voted.prediction)
+
+    def _judge(self) -> None:
+        def judge(columns: Columns) -> None:
+            with (transcript := Transcript()).recording():
+                columns.judge(self._metric)
+            self._note_replies(transcript)
+
+        waiting = [columns for columns in self._columns if columns.unjudged]
+        self._run.expect(len(waiting))
+        for _, error in self._run.map(judge, waiting, "Scoring"):
+            if error:
+                raise error
+
+
+def _live_price(route: Route, tier: str | None, usage: Usage) -> float:
+    """What a ballot costs outside a batch job, even if this one came from one."""
+    if usage.dollars is None:
+        raise ValueError(f"Tuning needs each call's cost, and the server of {route.name} doesn't report its tokens.")
+    prompt = (usage.fresh_tokens + usage.cached_tokens) / max(usage.calls, 1)
+    price = price_of(route, tier, prompt)
+    return max(
+        usage.dollars, price.of(usage.fresh_tokens, usage.cached_tokens, output=usage.output_tokens) if price else 0
+    )
+
+
+class Columns:
+    """A column for each option, or without options, for each distinct answer in the order first seen."""
+
+    def __init__(self, item: Item, equal: Equal | None) -> None:
+        self._item, self._kind, self._options = item, kind_of(item.inputs, equal=equal), options_in(item.inputs)
+        self._answers: list[Any] = list(LETTERS[: len(self._options or ())])
+        self._is_right: dict[int, bool] = {}
+        self.unjudged: dict[int, VotePrediction] = {}  # Each with a prediction that the metric can be shown.
+
+    def read(self, ballot: Ballot, dollars: float, prediction: VotePrediction | None) -> Bought:
+        if ballot.spoiled or prediction is None:
+            return Bought(-1, None, dollars)
+        marks = [ballot.probabilities[letter] for letter in self._answers] if ballot.probabilities else None
+        # Alone, a soft ballot elects its likeliest letter, which needn't be the one that was sampled.
+        vote = int(np.argmax(marks)) if marks else place_among(self._answers, ballot.vote, self._kind.same)
+        for column in range(len(marks)) if marks else [vote]:
+            if column not in self._is_right and (column == vote or column not in self.unjudged):
+                self.unjudged[column] = prediction
+        return Bought(vote, marks, dollars)
+
+    def judge(self, metric: Metric) -> None:
+        for column, prediction in list(self.unjudged.items()):
+            self._is_right[column] = score_by(metric, self._item.example, self._answering(column, prediction)) >= 1
+            del self.unjudged[column]
+
+    @property
+    def key(self) -> Key:
+        """Without options, one more column stands for the answers that nobody gave."""
+        return Key(len(self._answers) + (not self._options), [each for each, right in self._is_right.items() if right])
+
+    def _answering(self, column: int, prediction: VotePrediction) -> VotePrediction:
+        answer = self._answers[column]
+        outputs = {judged(prediction).field: answer} | ({"choice": self._kind.meaning(answer)} if self._options else {})
+        changed = VotePrediction(dict(prediction.items()) | outputs)
+        changed.how_judged = prediction.how_judged
+        return changed
