@@ -29,7 +29,7 @@ from medprompt_dspy.support.state import reading_saved_program
 from medprompt_dspy.support.text import well_formed
 
 
-class Step(NamedTuple):
+class PredictorCall(NamedTuple):
     signature: Any
     inputs: dict[str, Any]
     outputs: dspy.Prediction
@@ -124,7 +124,7 @@ class ScopedPredict(dspy.Predict):
         for name, value in prediction.items():
             # An adapter can decode an escape into half an emoji.
             prediction[name] = well_formed(value)
-        note(Step(signature, inputs, prediction, transcript.replies))
+        note(PredictorCall(signature, inputs, prediction, transcript.replies))
         return prediction
 
     def dump_state(self, json_mode: bool = True) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from medprompt_dspy.calls.gateway import through_gateway
 from medprompt_dspy.calls.prices import Usage
 from medprompt_dspy.calls.replies import Reply, last_answer
 from medprompt_dspy.concurrency import Mode
-from medprompt_dspy.prompts.predictor import Step, shows_options
+from medprompt_dspy.prompts.predictor import PredictorCall, shows_options
 from medprompt_dspy.support.digests import jsonable
 from medprompt_dspy.voting.counting import spread
 from medprompt_dspy.voting.fields import judged
@@ -123,14 +123,14 @@ async def cast_once(
     return Cast(ballot, outputs, transcript)
 
 
-def _answering_step(transcript: Transcript, field: str, value: Any, options: list[str] | None) -> Step | None:
+def _answering_step(transcript: Transcript, field: str, value: Any, options: list[str] | None) -> PredictorCall | None:
     """The predictor call that gave the vote. A program may go on to explain or check it."""
-    if len(steps := transcript.of(Step)) < 2:
+    if len(steps := transcript.of(PredictorCall)) < 2:
         return next(iter(steps), None)
     # Of an inner vote's ballots, only the winning one is in the trace.
     traced = {id(outputs) for _, _, outputs in transcript.trace}
 
-    def likelihood(step: Step) -> tuple[bool, ...]:
+    def likelihood(step: PredictorCall) -> tuple[bool, ...]:
         gave_it = any(type(each) is type(value) and each == value for each in step.outputs.values())
         saw_options = options is not None and shows_options(step.inputs, options)
         has_field = field in step.outputs
@@ -157,7 +157,7 @@ def _spoiled_ballot(order: Order | None, replies: list[Reply], usage: Usage) -> 
     )
 
 
-def _probabilities(step: Step, answer: Any, shown: dict[str, Any], order: Order) -> dict[str, float] | None:
+def _probabilities(step: PredictorCall, answer: Any, shown: dict[str, Any], order: Order) -> dict[str, float] | None:
     """By the caller's letters. None if the program changed the options or the answer: the letters aren't its own."""
     if not (isinstance(answer, str) and shows_options(step.inputs, shown["options"])):
         return None

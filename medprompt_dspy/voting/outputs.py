@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from medprompt_dspy.answers.options import LETTERS, POSITIONS, Lettered
 from medprompt_dspy.answers.orders import Order
 from medprompt_dspy.answers.reading import mentioned_letters
-from medprompt_dspy.prompts.predictor import Step, shows_options, typed_like
+from medprompt_dspy.prompts.predictor import PredictorCall, shows_options, typed_like
 from medprompt_dspy.support.text import one_line
 from medprompt_dspy.voting.fields import VOTE_FIELDS
 
@@ -94,7 +94,9 @@ def _mapped(text: Any, order: Sequence[int], options: Sequence[str]) -> str | No
     return None
 
 
-def in_callers_letters(outputs: dict[str, Any], order: Order, options: list[str], steps: list[Step]) -> dict[str, Any]:
+def in_callers_letters(
+    outputs: dict[str, Any], order: Order, options: list[str], steps: list[PredictorCall]
+) -> dict[str, Any]:
     if list(order) == sorted(order):
         return outputs
     shown, told = [options[position] for position in order], dict(outputs)
@@ -106,7 +108,7 @@ def in_callers_letters(outputs: dict[str, Any], order: Order, options: list[str]
     return told
 
 
-def _may_hold_letters(name: str, value: Any, shown: list[str], steps: list[Step]) -> bool:
+def _may_hold_letters(name: str, value: Any, shown: list[str], steps: list[PredictorCall]) -> bool:
     """Not if its type, its name or the call that wrote it shows that an "A" there is a grade or a vitamin."""
     number = next((number for number in reversed(range(len(steps))) if name in steps[number].outputs), None)
     label = name

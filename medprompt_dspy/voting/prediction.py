@@ -10,7 +10,7 @@ from medprompt_dspy.answers.identity import as_text, headline
 from medprompt_dspy.answers.kinds import kind_of
 from medprompt_dspy.answers.options import options_in
 from medprompt_dspy.calls.replies import last_answer
-from medprompt_dspy.prompts.predictor import Step
+from medprompt_dspy.prompts.predictor import PredictorCall
 from medprompt_dspy.retrieval.lookup import Sent, demos_sent
 from medprompt_dspy.support.digests import jsonable
 from medprompt_dspy.support.text import shorten
@@ -50,7 +50,7 @@ def announce(winner: Any, tally: Tally, casts: list[Cast], question: dict[str, A
     how_judged, options = judged(theirs, voting.field, voting.equal), options_in(question)
     outputs = dict(theirs.items())
     if options and ballot.order:
-        outputs = in_callers_letters({"reasoning": ""} | outputs, ballot.order, options, transcript.of(Step))
+        outputs = in_callers_letters({"reasoning": ""} | outputs, ballot.order, options, transcript.of(PredictorCall))
         outputs["choice"] = kind_of(question, winner).meaning(winner)
     if outputs.get("reasoning") and not agrees:
         outputs["reasoning"] = (
