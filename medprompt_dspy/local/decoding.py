@@ -62,7 +62,7 @@ MAX_BATCH = 8
 
 
 @dataclass
-class _Job:
+class _QueuedPrompt:
     prompt: list[int]
     max_tokens: int
     sampler: Sampler
@@ -82,11 +82,11 @@ class _Job:
 class Decoder:
     def __init__(self, model: LocalModel) -> None:
         self.model = model
-        self._waiting: deque[_Job] = deque()
+        self._waiting: deque[_QueuedPrompt] = deque()
 
     def write(self, prompt: list[int], max_tokens: int, sampler: Sampler, alternatives: int | None = None) -> Written:
         """Queue a request. Whichever caller finds the model free decodes all that are waiting."""
-        job = _Job(prompt, max_tokens, sampler, alternatives)
+        job = _QueuedPrompt(prompt, max_tokens, sampler, alternatives)
         self._waiting.append(job)
         while not job.result.done():
             with self.model.busy:
@@ -95,7 +95,7 @@ class Decoder:
         return job.result.result()
 
     def _serve(self) -> None:
-        jobs: list[_Job] = []
+        jobs: list[_QueuedPrompt] = []
         reads: list[Read] = []
         try:
             # While one prompt is read the question's other ballots arrive, so nothing has to wait for them.
@@ -113,7 +113,7 @@ class Decoder:
             job.result.set_result(written)
 
     @torch.inference_mode()
-    def _generate(self, jobs: list[_Job], reads: list[Read]) -> list[list[int]]:
+    def _generate(self, jobs: list[_QueuedPrompt], reads: list[Read]) -> list[list[int]]:
         width, filler = max(len(job.prompt) for job in jobs), min(self.model.stops)
         tokens = [[filler] * (width - len(job.prompt)) + job.prompt for job in jobs]
         mask = [[0] * (width - len(job.prompt)) + [1] * len(job.prompt) for job in jobs]
@@ -136,7 +136,7 @@ class Decoder:
         )
         return output[:, width:].tolist()
 
-    def _written(self, job: _Job, row: list[int], reused: int) -> Written:
+    def _written(self, job: _QueuedPrompt, row: list[int], reused: int) -> Written:
         row = row[: job.max_tokens]
         tokens = row[: next((place for place, token in enumerate(row) if token in self.model.stops), len(row))]
         text, logprobs, start = self.model.decode(tokens), [], 0

@@ -2,7 +2,10 @@
 
 import importlib.util
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from medprompt_dspy.support.digests import digest
 
@@ -13,6 +16,25 @@ LOADING = threading.Lock()
 def require_extra(*modules: str) -> None:
     if not all(map(importlib.util.find_spec, modules)):
         raise ImportError('Local models need the `local` extra: run pip install ".[local]" in the clone.')
+
+
+@contextmanager
+def quiet_loading() -> Iterator[None]:
+    """Hides the bars that `transformers` draws on this thread. Hold `LOADING` meanwhile."""
+    import transformers
+
+    loader = threading.current_thread()
+
+    def bar(factory: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if threading.current_thread() is loader:
+            return factory(*args, **options | {"disable": True})
+        return hosts_hook(factory, args, options) if hosts_hook else factory(*args, **options)
+
+    hosts_hook = transformers.logging.set_tqdm_hook(bar)
+    try:
+        yield
+    finally:
+        transformers.logging.set_tqdm_hook(hosts_hook)
 
 
 def folder_revision(name: str) -> str | None:

@@ -16,6 +16,8 @@ import transformers
 from huggingface_hub import snapshot_download
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
+from medprompt_dspy.local.loading import quiet_loading
+
 MAX_BYTES = 4 * 2**30
 MAX_TOKENS = 16_000
 
@@ -76,11 +78,11 @@ class Read(NamedTuple):
 
 class LocalModel:
     def __init__(self, name: str, dtype: str | None) -> None:
-        transformers.logging.disable_progress_bar()
         self.device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
         dtype = dtype or ("float32" if self.device.type == "cpu" else "auto")
         folder = name if Path(name).is_dir() else snapshot_download(name, allow_patterns=_FILES, ignore_patterns="*/*")
-        self.network = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        with quiet_loading():
+            self.network = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
         self.network.to(self.device).eval()
         if self.device.type == "cpu" and self.network.dtype != torch.float32:
             # Scores in half precision are so coarse that two letters can tie.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from medprompt_dspy.errors import QuestionFileError
 from medprompt_dspy.questions.columns import Columns
 from medprompt_dspy.questions.keys import KeyFormat
-from medprompt_dspy.questions.records import Row, from_records
+from medprompt_dspy.questions.records import SourceRow, from_records
 from medprompt_dspy.questions.tables import from_text, read_rows
 
 SPLITS = ("test", "train", "validation")
@@ -128,7 +128,7 @@ def benchmark_named(source: object) -> str | None:
 
 
 class Split(NamedTuple):
-    rows: list[Row]
+    rows: list[SourceRow]
     key_format: KeyFormat | None
     origin: str
 
@@ -180,7 +180,7 @@ def _from_files(benchmark: Benchmark, split: str, folder: Path) -> Split:
     return Split(rows, benchmark.file_keys, " + ".join(names))
 
 
-def _without_padding(row: Row) -> Row:
+def _without_padding(row: SourceRow) -> SourceRow:
     """MMLU-Pro fills some questions up to ten options with "N/A"."""
     options = list(row.cells.get("options") or ())
     while options[-1:] == ["N/A"]:

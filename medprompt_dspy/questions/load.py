@@ -13,7 +13,7 @@ from medprompt_dspy.errors import QuestionFileError, located
 from medprompt_dspy.questions.benchmarks import BENCHMARKS, SPLITS, benchmark_named, read_split
 from medprompt_dspy.questions.columns import ROLES, Columns, is_blank
 from medprompt_dspy.questions.keys import KEY_FORMATS, KeyFormat
-from medprompt_dspy.questions.records import Row, from_table
+from medprompt_dspy.questions.records import SourceRow, from_table
 from medprompt_dspy.questions.rows import Draft, Labels, Problems, Reading, read_drafts, read_labels
 from medprompt_dspy.questions.tables import read_rows
 from medprompt_dspy.support.limits import require_one_of
@@ -71,7 +71,7 @@ _KIND_NOTES = {
 }
 
 
-def to_examples(rows: list[Row], reading: Reading) -> Questions:
+def to_examples(rows: list[SourceRow], reading: Reading) -> Questions:
     """The valid rows as examples, with the others in `skipped`."""
     problems = Problems()
     drafts = read_drafts(
@@ -123,7 +123,7 @@ def _notes(drafts: list[Draft], labels: Labels | None) -> list[str]:
     return notes
 
 
-def _unseen(rows: list[Row], columns: dict[str, list[str]]) -> list[str]:
+def _unseen(rows: list[SourceRow], columns: dict[str, list[str]]) -> list[str]:
     taken = {name for names in columns.values() for name in names}
     named = [repr(name) for name in dict.fromkeys(name for row in rows for name in row.cells) if name not in taken]
     return named + [f"the unnamed column {place}" for place in sorted({at for row in rows for at in row.unnamed})]

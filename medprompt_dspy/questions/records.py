@@ -16,7 +16,7 @@ from medprompt_dspy.support.text import shorten
 _OPENING_LINES = 50
 
 
-class Row(NamedTuple):
+class SourceRow(NamedTuple):
     number: int
     cells: dict[str, Any]
     problem: str | None = None
@@ -33,17 +33,17 @@ class _Typed(float):
         return self.text
 
 
-def from_records(records: Iterable[Any]) -> list[Row]:
+def from_records(records: Iterable[Any]) -> list[SourceRow]:
     return [_row(number, record) for number, record in enumerate(records, 1)]
 
 
-def _row(number: int, record: Any, brackets: int | None = None) -> Row:
+def _row(number: int, record: Any, brackets: int | None = None) -> SourceRow:
     """`brackets`, the count of those in the record's text, spares most records the walk that finds their depth."""
     if not isinstance(record, dict):
-        return Row(number, {}, "it isn't an object with named fields")
+        return SourceRow(number, {}, "it isn't an object with named fields")
     if (brackets is None or brackets > MAX_NESTING) and _is_too_deep(record):
-        return Row(number, {}, f"it is nested more than {MAX_NESTING} levels deep")
-    return Row(number, _flattened({str(name): value for name, value in record.items()}))
+        return SourceRow(number, {}, f"it is nested more than {MAX_NESTING} levels deep")
+    return SourceRow(number, _flattened({str(name): value for name, value in record.items()}))
 
 
 def _is_too_deep(record: dict[Any, Any]) -> bool:
@@ -66,7 +66,7 @@ def _flattened(cells: dict[str, Any]) -> dict[str, Any]:
     return cells
 
 
-def from_json(text: str, named: Columns | None) -> list[Row]:
+def from_json(text: str, named: Columns | None) -> list[SourceRow]:
     decoder = json.JSONDecoder(parse_float=_Typed)
     lines = [(number, line) for number, line in enumerate(io.StringIO(text, newline=None), 1) if line.strip()]
     if not lines:
@@ -100,16 +100,16 @@ def _records_in(whole: dict[str, Any], named: Columns | None) -> list[Any]:
     return [passage | record if isinstance(record, dict) else record for record in lists[0]]
 
 
-def _json_line(decoder: json.JSONDecoder, number: int, line: str) -> Row:
+def _json_line(decoder: json.JSONDecoder, number: int, line: str) -> SourceRow:
     try:
         return _row(number, decoder.decode(line), line.count("{") + line.count("["))
     except json.JSONDecodeError as error:
-        return Row(number, {}, f"it isn't valid JSON ({error.msg})")
+        return SourceRow(number, {}, f"it isn't valid JSON ({error.msg})")
     except RecursionError:
-        return Row(number, {}, f"it is nested more than {MAX_NESTING} levels deep")
+        return SourceRow(number, {}, f"it is nested more than {MAX_NESTING} levels deep")
 
 
-def from_table(table: Any) -> list[Row]:
+def from_table(table: Any) -> list[SourceRow]:
     """The rows of a DataFrame, a `datasets.Dataset` or a list of dicts."""
     if hasattr(table, "iloc"):
         records = table.convert_dtypes().astype(object).where(table.notna(), None).to_dict("records")
@@ -143,16 +143,20 @@ class _Block:
     options: list[str] = field(default_factory=list)
     key: str | None = None
 
-    def row(self) -> Row:
+    def row(self) -> SourceRow:
         stem = "\n".join(self.stem)
         if not self.options:
-            return Row(self.line, {}, f"no options follow {shorten(stem or self.key)!r}, each on one line from 'A)'")
+            return SourceRow(
+                self.line, {}, f"no options follow {shorten(stem or self.key)!r}, each on one line from 'A)'"
+            )
         if self.letters != list(LETTERS[: len(self.letters)]):
-            return Row(self.line, {}, f"its options are lettered {', '.join(self.letters)}, out of order or with a gap")
-        return Row(self.line, {"question": stem, "options": self.options, "answer": self.key})
+            return SourceRow(
+                self.line, {}, f"its options are lettered {', '.join(self.letters)}, out of order or with a gap"
+            )
+        return SourceRow(self.line, {"question": stem, "options": self.options, "answer": self.key})
 
 
-def from_aiken(text: str) -> list[Row]:
+def from_aiken(text: str) -> list[SourceRow]:
     """A row for each question, numbered by its first line. There are none if the text isn't Aiken."""
     blocks: list[_Block] = []
     after_blank = True

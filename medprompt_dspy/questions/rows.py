@@ -35,7 +35,7 @@ from medprompt_dspy.questions.keys import (
 )
 from medprompt_dspy.questions.options import Options, among_distractors, read_options, unlettered, unpacked
 from medprompt_dspy.questions.pictures import Pictures, could_be_picture
-from medprompt_dspy.questions.records import Row
+from medprompt_dspy.questions.records import SourceRow
 from medprompt_dspy.support.text import shorten
 
 _NUMBERING = re.compile(r"[Qq]?\d+\.?")
@@ -54,7 +54,7 @@ class Reading:
 
 
 class Draft(NamedTuple):
-    row: Row
+    row: SourceRow
     layout: Layout
     inputs: dict[str, Any]
     options: Options
@@ -64,7 +64,7 @@ class Problems(dict[int, str]):
     """Why each invalid row is invalid, by its number."""
 
     @contextmanager
-    def of(self, row: Row) -> Iterator[None]:
+    def of(self, row: SourceRow) -> Iterator[None]:
         try:
             yield
         except AmbiguousKeyError as error:
@@ -73,7 +73,7 @@ class Problems(dict[int, str]):
             self[row.number] = f"row {row.number}: {str(error).rstrip('.')}"
 
 
-def read_drafts(rows: list[Row], reading: Reading, problems: Problems) -> list[Draft]:
+def read_drafts(rows: list[SourceRow], reading: Reading, problems: Problems) -> list[Draft]:
     pictures = Pictures(reading.folder)
     drafts = []
     for row, layout in zip(rows, _layouts(rows, reading.named), strict=True):
@@ -97,7 +97,7 @@ def read_drafts(rows: list[Row], reading: Reading, problems: Problems) -> list[D
     return drafts
 
 
-def _draft(row: Row, layout: Layout, pictures: Pictures) -> Draft:
+def _draft(row: SourceRow, layout: Layout, pictures: Pictures) -> Draft:
     inputs: dict[str, Any] = {"question": cell_text(row.cells[layout.question])}
     if not inputs["question"]:
         raise RowError("the question is empty")
@@ -123,7 +123,7 @@ def _context(cell: Any) -> str:
     return "\n".join(map(cell_text, cell)) if isinstance(cell, list | tuple) else cell_text(cell)
 
 
-def _layouts(rows: list[Row], named: Columns | None) -> list[Layout | None]:
+def _layouts(rows: list[SourceRow], named: Columns | None) -> list[Layout | None]:
     """Each row's layout. Records needn't all have the same fields."""
     names = {name for row in rows for name in row.cells}
     unusable = set()
@@ -167,7 +167,7 @@ def open_answer(cell: Any) -> dict[str, str]:
     return {"answer": text}
 
 
-def require_no_options(rows: list[tuple[Row, Layout]]) -> None:
+def require_no_options(rows: list[tuple[SourceRow, Layout]]) -> None:
     """Raise if these look like multiple-choice questions whose options have names that we don't know."""
     others = [_other_cells(row, layout) for row, layout in rows]
     names = list(dict.fromkeys(name for cells in others for name in cells))
@@ -182,7 +182,7 @@ def require_no_options(rows: list[tuple[Row, Layout]]) -> None:
         )
 
 
-def _other_cells(row: Row, layout: Layout) -> dict[str, Any]:
+def _other_cells(row: SourceRow, layout: Layout) -> dict[str, Any]:
     used = {layout.question, *layout.keys, *layout.context, *layout.images}
     return {name: cell for name, cell in row.cells.items() if name not in used and not is_blank(cell)}
 

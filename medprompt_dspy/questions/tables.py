@@ -1,10 +1,10 @@
 """Files as numbered rows of cells, with every cell as it was typed."""
 
-import csv
+import importlib.util
 import io
 import re
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import chardet
 from medprompt_dspy.errors import QuestionFileError
 from medprompt_dspy.questions.columns import Columns, find_columns, is_blank
 from medprompt_dspy.questions.excel import Grid, read_workbook
-from medprompt_dspy.questions.records import Row, from_aiken, from_json, from_records
+from medprompt_dspy.questions.records import SourceRow, from_aiken, from_json, from_records
 from medprompt_dspy.support.limits import MAX_FILE_BYTES
 
 _TITLE_ROWS = 50
@@ -25,7 +25,7 @@ _SEPARATORS = ",;\t|"
 _KEY_CELL = re.compile(r"\s*[A-Za-z]\s*")
 
 
-def read_rows(path: Path, named: Columns | None, sheet: str | None, encoding: str | None = None) -> list[Row]:
+def read_rows(path: Path, named: Columns | None, sheet: str | None, encoding: str | None = None) -> list[SourceRow]:
     if (size := path.stat().st_size) > MAX_FILE_BYTES:
         raise QuestionFileError(f"it has {size:,} bytes, over the limit of {MAX_FILE_BYTES:,}.")
     suffix = path.suffix.lower()
@@ -41,7 +41,7 @@ def read_rows(path: Path, named: Columns | None, sheet: str | None, encoding: st
     return from_json(text, named) if "json" in suffix else from_text(text, named)
 
 
-def _from_parquet(path: Path) -> list[Row]:
+def _from_parquet(path: Path) -> list[SourceRow]:
     import pyarrow.parquet
 
     file = pyarrow.parquet.ParquetFile(path)
@@ -50,9 +50,8 @@ def _from_parquet(path: Path) -> list[Row]:
     return from_records(file.read().to_pylist(maps_as_pydicts="strict"))
 
 
-def from_text(text: str, named: Columns | None) -> list[Row]:
+def from_text(text: str, named: Columns | None) -> list[SourceRow]:
     """A table, under whichever separator makes its first rows one of questions. Failing that, Aiken text."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))
     for separator in _SEPARATORS:
         opening = list(islice(_split(text, separator, strict=False), _TITLE_ROWS))
         if _layout(opening, named):
@@ -61,6 +60,7 @@ def from_text(text: str, named: Columns | None) -> list[Row]:
 
 
 def _split(text: str, separator: str, *, strict: bool) -> Iterator[tuple[int, list[Any]]]:
+    csv = _own_csv()
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=strict)
     number = 0
     try:
@@ -71,7 +71,17 @@ def _split(text: str, separator: str, *, strict: bool) -> Iterator[tuple[int, li
         raise QuestionFileError(f"row {number + 1} has a quote that isn't closed or doubled ({error}).") from error
 
 
-def _from_sheets(sheets: dict[str, Grid], named: Columns | None, sheet: str | None) -> list[Row]:
+@cache
+def _own_csv() -> Any:
+    """A second instance of the module behind `csv`. Each has its own limit on a cell, so the host's never moves."""
+    spec: Any = importlib.util.find_spec("_csv")
+    csv = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(csv)
+    csv.field_size_limit(MAX_FILE_BYTES)
+    return csv
+
+
+def _from_sheets(sheets: dict[str, Grid], named: Columns | None, sheet: str | None) -> list[SourceRow]:
     if sheet is not None and sheet not in sheets:
         raise QuestionFileError(f"it has no sheet {sheet!r}, only {', '.join(map(repr, sheets))}.")
     usable = [sheet] if sheet else [name for name, grid in sheets.items() if _layout(grid, named)]
@@ -102,7 +112,7 @@ def _trimmed(cells: list[Any]) -> list[Any]:
     return cells[:end]
 
 
-def _from_grid(grid: Grid, named: Columns | None, *, is_sheet: bool = False) -> list[Row]:
+def _from_grid(grid: Grid, named: Columns | None, *, is_sheet: bool = False) -> list[SourceRow]:
     if not grid:
         return []
     header, start = _layout(grid, named) or ([str(cell or "").strip() for cell in grid[0][1]], 0)
@@ -113,12 +123,14 @@ def _from_grid(grid: Grid, named: Columns | None, *, is_sheet: bool = False) -> 
     for number, raw in grid[start:]:
         cells = _trimmed(raw)
         if not header:
-            rows.append(Row(number, {"question": cells[0], "options": _trimmed(cells[1:-1]), "answer": cells[-1]}))
+            rows.append(
+                SourceRow(number, {"question": cells[0], "options": _trimmed(cells[1:-1]), "answer": cells[-1]})
+            )
         elif len(cells) > len(_trimmed(header)) and not is_sheet:
-            rows.append(Row(number, {}, "it has more cells than the header; a separator in a text needs quotes"))
+            rows.append(SourceRow(number, {}, "it has more cells than the header; a separator in a text needs quotes"))
         else:
             pairs = list(zip_longest(header, cells))
             by_name = {name: cell for name, cell in pairs if name}
             unnamed = tuple(at for at, (name, cell) in enumerate(pairs, 1) if not (name or is_blank(cell)))
-            rows.append(Row(number, by_name, unnamed=unnamed))
+            rows.append(SourceRow(number, by_name, unnamed=unnamed))
     return rows

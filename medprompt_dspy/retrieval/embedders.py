@@ -17,7 +17,7 @@ from medprompt_dspy.calls.models import Route, explain
 from medprompt_dspy.calls.prices import BYTES_PER_TOKEN, Usage, price_of
 from medprompt_dspy.dspy_compat import hosted_embeddings
 from medprompt_dspy.errors import EmbedderError
-from medprompt_dspy.local.loading import LOADING, folder_revision, require_extra
+from medprompt_dspy.local.loading import LOADING, folder_revision, quiet_loading, require_extra
 from medprompt_dspy.support.text import shorten
 
 WINDOW = 254
@@ -83,13 +83,12 @@ class SentenceModel:
 
 @cache
 def _load(name: str, revision: str | None) -> Any:
-    import transformers
     from sentence_transformers import SentenceTransformer
 
-    transformers.logging.disable_progress_bar()
     try:
-        # In half precision a vector would move with its batch enough to change neighbours.
-        return SentenceTransformer(name).float()
+        with quiet_loading():
+            # In half precision a vector would move with its batch enough to change neighbours.
+            return SentenceTransformer(name).float()
     except (OSError, ValueError) as error:
         raise EmbedderError(f"{PREFIX}{name} can't be loaded: {error}") from error
 

@@ -2,6 +2,7 @@ import csv
 import datetime
 import io
 import json
+import sys
 from pathlib import Path
 
 import datasets
@@ -294,3 +295,19 @@ def test_a_merged_case_belongs_to_each_of_its_rows_and_an_unsaved_formula_is_an_
     assert [(each.context, each.Vignette) for each in mp.load_questions("bank.xlsx")] == [("A man coughs.",) * 2] * 2
     with pytest.raises(QuestionFileError, match="formula has no saved result"):
         read(workbook([HEADER[:4], ["Q?", "x", "y", "=1+1"]]))
+
+
+def test_a_long_cell_loads_while_the_hosts_limit_on_cells_never_moves():
+    question = "Why? " * 40_000 + "Say."
+    file = delimited([HEADER, [question, "x", "y", "", "", "B"]])
+    limits = set()
+    hosts_limit = csv.field_size_limit(1_000)
+    # What another thread would find, at every call that the loading makes.
+    sys.setprofile(lambda *_: limits.add(csv.field_size_limit()))
+    try:
+        questions = read(file)
+    finally:
+        sys.setprofile(None)
+        limits.add(csv.field_size_limit(hosts_limit))
+    assert questions == [(question, ["x", "y"], "B")]
+    assert limits == {1_000}
