@@ -8,7 +8,7 @@ import numpy as np
 
 from evals import recorded
 from medprompt_dspy.voting.calibration import Calibration
-from medprompt_dspy.voting.counting import StopRule
+from medprompt_dspy.voting.plan import Plan, Voter
 
 
 @click.command(help=__doc__)
@@ -20,7 +20,7 @@ def main(data_dir: Path, splits: int, size: int) -> None:
     for title, name in list(recorded.SETS.items())[:3]:
         rng, rows = random.Random(0), recorded.read(data_dir, name)
         marks, keys = recorded.drawn(rows, rng)
-        ended = StopRule((1,) * 5).replay(marks[:, :5])
+        ended = Plan.of([Voter()] * 5).replay(marks[:, :5])
         margins, right = ended.margin[ended.winner >= 0], (ended.winner == keys)[ended.winner >= 0]
         for asked in (0.05, 0.15):
             outcomes = []

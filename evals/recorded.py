@@ -28,7 +28,7 @@ def read_prices(folder: Path) -> dict[str, dict[str, float]]:
 
 
 def drawn(rows: list[dict[str, Any]], rng: random.Random, draws: int = 1) -> tuple[np.ndarray, np.ndarray]:
-    """Each question's votes in random orders, as marks for `StopRule.replay`, and the column of its key."""
+    """Each question's votes in random orders, as marks for `Plan.replay`, and the column of its key."""
     orders = [(row["gold"], rng.sample(row["votes"], len(row["votes"]))) for row in rows for _ in range(draws)]
     letters = np.array(sorted({vote for gold, votes in orders for vote in (gold, *votes) if vote}))
     marks = np.array([[vote or "" for vote in votes] for _, votes in orders])[..., None] == letters

@@ -8,12 +8,12 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from evals import recorded
-from medprompt_dspy.voting.counting import StopRule
+from medprompt_dspy.voting.plan import Plan, Voter
 
 FAMILIES = {
-    "every ballot": {f"{n}": StopRule((1,) * n, stop_early=False) for n in (1, 3, 5, 9)},
-    "exact stop (default)": {f"{n}": StopRule((1,) * n) for n in (3, 5, 9)},
-    "lead, of 9": {f"lead {m}": StopRule((1,) * 9, lead=m) for m in (2, 3)},
+    "every ballot": {f"{n}": Plan.of([Voter()] * n, stop_early=False) for n in (1, 3, 5, 9)},
+    "exact stop (default)": {f"{n}": Plan.of([Voter()] * n) for n in (3, 5, 9)},
+    "lead, of 9": {f"lead {m}": Plan.of([Voter()] * 9, lead=m) for m in (2, 3)},
 }
 
 
@@ -29,7 +29,7 @@ def main(data_dir: Path, draws: int, chart: str) -> None:
         for (family, rules), marker in zip(FAMILIES.items(), "os^", strict=True):
             points = []
             for label, rule in rules.items():
-                ended = rule.replay(marks[:, : len(rule.weights)])
+                ended = rule.replay(marks[:, : len(rule)])
                 points.append((ended.counted.mean(), 100 * np.mean(ended.winner == keys)))
                 print(f"{title:<32}{family:<22}{label:<8}{points[-1][0]:.2f} ballots  {points[-1][1]:.2f}%")
                 offset = (-32, 3) if "lead" in label else (3, -11)

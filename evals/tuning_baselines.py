@@ -11,7 +11,8 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
 
 from evals.recorded import read, read_prices
-from medprompt_dspy.voting.counting import Floats, Ints, StopRule
+from medprompt_dspy.voting.counting import Floats, Ints
+from medprompt_dspy.voting.plan import Plan, Voter
 
 _LETTERS = "ABCDEFGHIJ"
 
@@ -97,7 +98,7 @@ def baselines(
         within = [way for way in ways if judged(way).cost <= cost_per_question * (1 + 1e-9)]
         return max(within, key=lambda way: (judged(way).accuracy, -judged(way).cost))
 
-    majority = StopRule((1.0,) * len(data.models), stop_early=False).replay(data.marks).winner
+    majority = Plan.of([Voter()] * len(data.models), stop_early=False).replay(data.marks).winner
     chosen = {
         "best single model": reference,
         "majority of all models": Answers(majority, data.dollars.sum(1)),
@@ -116,12 +117,12 @@ def soft_lead_against_counting(folder: Path, lead: float = 0.2) -> dict[str, Res
     )
     soft /= soft.sum(-1, keepdims=True)
     counted = np.eye(soft.shape[-1])[soft.argmax(-1)]
-    weights = (1.0,) * soft.shape[1]
+    voters = [Voter()] * soft.shape[1]
     outcomes = {
-        "one ballot": StopRule((1.0,)).replay(counted[:, :1]),
-        "four counted votes": StopRule(weights, stop_early=False).replay(counted),
-        "four soft votes": StopRule(weights, stop_early=False).replay(soft),
-        "soft lead": StopRule(weights, lead).replay(soft),
+        "one ballot": Plan.of([Voter()]).replay(counted[:, :1]),
+        "four counted votes": Plan.of(voters, stop_early=False).replay(counted),
+        "four soft votes": Plan.of(voters, stop_early=False).replay(soft),
+        "soft lead": Plan.of(voters, lead=lead).replay(soft),
     }
     return {
         name: Result(float((each.winner == gold).mean()), float(each.counted.mean())) for name, each in outcomes.items()

@@ -78,7 +78,7 @@ class Medprompt(ShuffleVote):
         )
 
     def __repr__(self) -> str:
-        panel = f"models={[lm.model for lm in self.models]}, " * bool(self.models)
+        panel = f"models={[lm.model for lm in self.models]}, " if self.models else ""
         settings = f"k={self.k}, votes={self.votes}, reasoning={self.reasoning}"
         return f"Medprompt({settings}, {panel}pool={len(self.pool):,} demos)"
 

@@ -41,9 +41,10 @@ def correct(
 
 def score_by(metric: Metric, example: dspy.Example, prediction: Any, trace: Any = None) -> float:
     """The metric's result as a number, whether or not it takes a trace. GEPA's return a prediction with a `score`."""
-    positional = [each for each in inspect.signature(metric).parameters.values() if each.kind < each.KEYWORD_ONLY]
-    required = [each for each in positional if each.default is each.empty and each.kind is not each.VAR_POSITIONAL]
-    has_room = len(positional) > 2 or any(each.kind is each.VAR_POSITIONAL for each in positional)
+    parameters = inspect.signature(metric).parameters.values()
+    positional = [parameter for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
+    required = [parameter for parameter in positional if parameter.default is parameter.empty]
+    has_room = len(positional) > 2 or any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
     takes_trace = len(required) > 2 or (has_room and trace is not None)
     verdict = metric(example, prediction, trace) if takes_trace else metric(example, prediction)
     return float(verdict) if isinstance(verdict, dspy.Prediction) else float(verdict or 0)

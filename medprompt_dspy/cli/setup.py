@@ -150,7 +150,6 @@ class Setup:
         import dspy
 
         from medprompt_dspy.answers.signature import is_multiple_choice
-        from medprompt_dspy.voting.plan import lineup_of
 
         signature = self._signature([*filter(None, banks)])
         if not is_multiple_choice(signature):
@@ -173,8 +172,7 @@ class Setup:
             setattr(program, name, value)
         if not (program.k and program.reasoning) and self.given("teacher", "attempts", "min_correct"):
             say("No model writes demos here, so --teacher, --attempts and --min-correct do nothing.", err=True)
-        seats = lineup_of(program.voting, program.voters).seats
-        voting = [program.models[seat.voter.model] for seat in seats if seat.voter.model is not None]
+        voting = [program.models[voter.model] for voter in program.plan.voters if voter.model is not None]
         idle = ", ".join(lm.model for lm in self.lms if program.models and all(lm is not each for each in voting))
         if idle and not (self.saved and self.saved.models):
             raise click.UsageError(f"With {program.votes} votes, {idle} would never be asked. Raise --votes.")

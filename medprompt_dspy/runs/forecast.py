@@ -21,7 +21,6 @@ from medprompt_dspy.retrieval.embedders import embedding_usage
 from medprompt_dspy.retrieval.pool import Entry
 from medprompt_dspy.runs.samples import Sampling, as_examples, choose, require_column
 from medprompt_dspy.support.pictures import pictures_in
-from medprompt_dspy.voting.plan import lineup_of
 
 REASONED_TOKENS = 190  # GPT-4's replies on MedQA average 750 characters.
 DIRECT_TOKENS = 4
@@ -112,18 +111,18 @@ def estimate(
     needed = untried * (1 if questions is None else -math.expm1(-len(asked) * k / KEPT_SHARE / max(len(entries), 1)))
     most = untried if questions is None else min(untried, 2 * len(asked) * k)
     tries = 1 + (attempts - 1) * (1 - KEPT_SHARE)
-    (seats, rule), runs = lineup_of(program.voting, program.voters), len(asked) * repeats
-    sure = len(seats) if program.prefer == "speed" else rule.sure_to_be_needed([])
+    plan, runs = program.plan, len(asked) * repeats
+    sure = len(plan) if program.prefer == "speed" else plan.sure_to_be_needed([])
     answer = answer_high = embedded(asked)
-    for number, (voter, turn, of, _) in enumerate(seats):
+    for number, voter in enumerate(plan.voters):
         lm = models[voter.model or 0]
         reply, facts = REASONED_TOKENS if reasons and voter.may_reason else DIRECT_TOKENS, facts_of(route_of(lm))
         prefix = instructions + min(k, k if voter.most_demos is None else voter.most_demos) * (example + reply)
         # OpenAI's mark can't follow the last demo's reply.
         shared = prefix - reply * (facts.charges_for_cache_writes and facts.maker != "anthropic")
-        shared *= shared >= facts.shortest_cached and program.prefer == "cost" and of > 1 and not batch
+        shared *= shared >= facts.shortest_cached and program.prefer == "cost" and plan.repeats(voter) and not batch
         call = partial(call_usage, lm, prefix + _mean_tokens(asked), reply, batch=batch)
-        cached, written = (shared, 0) if turn else (0, shared)
+        cached, written = (shared, 0) if plan.turn(number) else (0, shared)
         answer += call(runs * (1 if number < sure else CONTESTED_SHARE), cached=cached, written=written)
         answer_high += call(runs, written=shared, high=True)
     pool = embedded([] if trainset is None else [each.inputs for each in entries])

@@ -112,7 +112,7 @@ class Plan:
     """The configurations to run. A technique that the program itself leaves out isn't tried."""
 
     def __init__(self, program: Medprompt, ks: Sequence[int] | None, votes: Sequence[int] | None) -> None:
-        if not isinstance(program, Medprompt) or program.voting.voters:
+        if not isinstance(program, Medprompt) or program.voting.tuned:
             raise ValueError("ablate needs an mp.Medprompt that hasn't been tuned.")
         if not program.k and any(ks or ()):
             raise ValueError("A program with k=0 has no pool, so k can't be swept.")

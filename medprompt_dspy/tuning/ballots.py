@@ -21,12 +21,12 @@ from medprompt_dspy.retrieval.knn_demos import KNNDemos
 from medprompt_dspy.runs.runner import answer, answer_all
 from medprompt_dspy.runs.samples import Item, Task
 from medprompt_dspy.support.programs import find
-from medprompt_dspy.tuning.plans import Plan, Voter
 from medprompt_dspy.tuning.roster import Roster
-from medprompt_dspy.tuning.screening import Wanted
+from medprompt_dspy.tuning.screening import Purchase
 from medprompt_dspy.tuning.table import Bought, Key
 from medprompt_dspy.voting.ballot import Ballot, NoAnswerError
 from medprompt_dspy.voting.fields import judged
+from medprompt_dspy.voting.plan import Plan, Voter
 from medprompt_dspy.voting.prediction import VotePrediction
 from medprompt_dspy.voting.tally import Tally
 
@@ -47,9 +47,7 @@ class Buyer:
         self._columns = [Columns(item, roster.program.equal) for item in items]
         self._replies: dict[str, Usage] = {}
         self._prices: defaultdict[Voter, list[float]] = defaultdict(list)
-        self._tariffs = {
-            name: (route_of(lm), build_request(lm, "-").config.service_tier) for name, lm in roster.models.items()
-        }
+        self._tariffs = [(route_of(lm), build_request(lm, "-").config.service_tier) for lm in roster.models]
         self._rounds = 0
         self.failures: dict[tuple[Voter, int], str] = {}  # By voter and question.
 
@@ -61,7 +59,7 @@ class Buyer:
     def key(self, question: int) -> Key:
         return self._columns[question].key
 
-    def buy(self, wanted: list[Wanted]) -> list[list[Bought]]:
+    def buy(self, wanted: list[Purchase]) -> list[list[Bought]]:
         """A vote casts a voter's ballots from the first. Those bought before are stored, and cost nothing again."""
         self._rounds += 1
         ballots = {(voter, each): number + 1 for voter, number, questions in sorted(wanted) for each in questions}
@@ -80,10 +78,10 @@ class Buyer:
             for voter, number, questions in wanted
         ]
 
-    def _write_demos(self, wanted: list[Wanted]) -> None:
+    def _write_demos(self, wanted: list[Purchase]) -> None:
         """Once for all voters, and only as deep as the one with the most demos looks."""
-        program = self._roster.program_for(Plan.equals(tuple(dict.fromkeys(want.voter for want in wanted))))
-        asked = sorted({each for want in wanted if want.voter.k for each in want.questions})
+        program = self._roster.program_for(Plan.of(tuple(dict.fromkeys(want.voter for want in wanted))))
+        asked = sorted({each for want in wanted if want.voter.most_demos for each in want.questions})
         try:
             extend({program: [Query(self._items[each].inputs) for each in asked]}, self._run)
         finally:
@@ -94,8 +92,7 @@ class Buyer:
     def _vote(self, ballots: dict[tuple[Voter, int], int]) -> dict[tuple[Voter, int], _Voted]:
         programs = {}
         for voter, count in {(voter, count) for (voter, _), count in ballots.items()}:
-            programs[voter, count] = self._roster.program_for(Plan.equals((voter,) * count))
-            programs[voter, count].stop_early = False
+            programs[voter, count] = self._roster.program_for(Plan.of([voter] * count, stop_early=False))
         # Question by question, so that the calls in flight are spread over the providers.
         order = sorted(ballots, key=lambda pair: pair[1])
         tasks = [Task(programs[voter, ballots[voter, each]], self._items[each]) for voter, each in order]
@@ -125,14 +122,14 @@ class Buyer:
 
     def _note_failures(self, voted: dict[tuple[Voter, int], _Voted]) -> None:
         errors = {pair: each.failure for pair, each in voted.items() if each.failure}
-        self.failures |= {pair: explain(error, *self._roster.models.values()) for pair, error in errors.items()}
+        self.failures |= {pair: explain(error, *self._roster.models) for pair, error in errors.items()}
         errors = {pair: error for pair, error in errors.items() if not isinstance(error, RefusedError)}
         asked, failed = Counter(voter for voter, _ in voted), Counter(voter for voter, _ in errors)
         for (voter, _), error in errors.items():
             if failed[voter] > max(2, _MOST_FAILING * asked[voter]):
                 error.add_note(
-                    f"{voter.model} failed on {failed[voter]:,} of {asked[voter]:,} validation questions. "
-                    "Run it again to go on from here, or leave that model out."
+                    f"{self._roster.names[voter.model or 0]} failed on {failed[voter]:,} of {asked[voter]:,} "
+                    "validation questions. Run it again to go on from here, or leave that model out."
                 )
                 raise error
 
@@ -140,7 +137,7 @@ class Buyer:
         if voted.failure:
             return None
         ballot = voted.ballots[number]
-        self._prices[voter].append(dollars := _live_price(*self._tariffs[voter.model], ballot.usage))
+        self._prices[voter].append(dollars := _live_price(*self._tariffs[voter.model or 0], ballot.usage))
         return self._columns[question].read(ballot, dollars, voted.prediction)
 
     def _judge(self) -> None:

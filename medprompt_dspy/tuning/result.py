@@ -15,9 +15,9 @@ from medprompt_dspy.report.page import inline, render
 from medprompt_dspy.report.wording import counted, dollars
 from medprompt_dspy.runs.statistics import Difference, Estimate
 from medprompt_dspy.support.state import reading_saved_program
-from medprompt_dspy.tuning.plans import Voter
 from medprompt_dspy.tuning.search import Trial
 from medprompt_dspy.tuning.table import Table
+from medprompt_dspy.voting.plan import Voter
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -54,12 +54,19 @@ class TriedPlan:
     fitted_accuracy: float
 
     @classmethod
-    def of(cls, trial: Trial, table: Table, names: Mapping[Voter, str]) -> Self:
+    def of(cls, trial: Trial, table: Table, names: Mapping[Voter, str], models: Sequence[str]) -> Self:
         plan, cast = trial.plan, table.outcome(trial.plan).counted
-        ballots = zip(plan.ballots, plan.weights, plan.lead or [None] * len(plan.ballots), strict=True)
         steps = (
-            Step(names[voter], voter.model, voter.k, voter.reasoning, weight, lead, float((cast > number).mean()))
-            for number, (voter, weight, lead) in enumerate(ballots)
+            Step(
+                voter=names[voter],
+                model=models[voter.model or 0],
+                k=voter.most_demos or 0,
+                reasoning=voter.may_reason,
+                weight=plan.weights[number],
+                lead=plan.leads[number],
+                reach=float((cast > number).mean()),
+            )
+            for number, voter in enumerate(plan.voters)
         )
         return cls(tuple(steps), trial.cost, trial.accuracy)
 
@@ -74,14 +81,18 @@ class TriedPlan:
         return ", then ".join(parts)
 
 
-def in_words(voters: Sequence[Voter]) -> dict[Voter, str]:
+def in_words(voters: Sequence[Voter], models: Sequence[str]) -> dict[Voter, str]:
     """Each voter's model, and whatever else the tuner had a choice of."""
-    modules, ks, ways = (len({getattr(each, name) for each in voters}) > 1 for name in ("module", "k", "reasoning"))
+    varied = {name for name in Voter._fields if len({getattr(voter, name) for voter in voters}) > 1}
 
     def text(voter: Voter) -> str:
-        how = [f"module {voter.module + 1}"] * modules + [counted(voter.k, "demo") if voter.k else "no demos"] * ks
-        how += ["reasoning" if voter.reasoning else "no reasoning"] * ways
-        return f"{voter.model} ({', '.join(how)})" if how else voter.model
+        words = {
+            "module": f"module {voter.module + 1}",
+            "most_demos": counted(voter.most_demos, "demo") if voter.most_demos else "no demos",
+            "may_reason": "reasoning" if voter.may_reason else "no reasoning",
+        }
+        model, how = models[voter.model or 0], ", ".join(words[name] for name in words if name in varied)
+        return f"{model} ({how})" if how else model
 
     return {voter: text(voter) for voter in voters}
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from medprompt_dspy.tuning.plans import Plan, Voter
 from medprompt_dspy.tuning.table import Bought, Key, Table, tabulate
 from medprompt_dspy.voting.counting import Floats, Ints
+from medprompt_dspy.voting.plan import Plan, Voter
 
 # The most voters that go on to the second round and to the last, and how many of them cast more than one ballot.
 _KEPT = (16, 7)
@@ -17,7 +17,7 @@ _CLEARLY_WORSE = 2.0  # Standard errors.
 _WORTH_REPEATING = 0.005  # What a voter's full vote must add to the accuracy of its ballots.
 
 
-class Wanted(NamedTuple):
+class Purchase(NamedTuple):
     """A voter's ballot, numbered from 0, on each of some questions."""
 
     voter: Voter
@@ -25,7 +25,7 @@ class Wanted(NamedTuple):
     questions: list[int]
 
 
-Buy = Callable[[list[Wanted]], Sequence[Sequence[Bought]]]
+Buy = Callable[[list[Purchase]], Sequence[Sequence[Bought]]]
 
 
 class Screened(NamedTuple):
@@ -34,6 +34,44 @@ class Screened(NamedTuple):
     table: Table
     order: Ints
     seen: int
+
+
+def screen(
+    questions: int,
+    ceiling: Mapping[Voter, int],
+    buy: Buy,
+    key: Callable[[int], Key],
+    models: Sequence[str],
+    seed: int,
+    budget: float | None = None,
+) -> Screened:
+    """`ceiling` has the most ballots that each voter may cast, and `models` names their models."""
+    first, second, last = _round_sizes(questions)
+    order = np.random.default_rng(seed).permutation(questions)
+    owned: dict[Voter, list[list[Bought]]] = {voter: [[] for _ in range(most)] for voter, most in ceiling.items()}
+
+    def fill(ballots: Mapping[Voter, int], size: int) -> Table:
+        wanted = [
+            Purchase(voter, number, order[len(have) : size].tolist())
+            for voter, most in ballots.items()
+            for number, have in enumerate(owned[voter][:most])
+            if len(have) < size
+        ]
+        for want, bought in zip(wanted, buy(wanted) if wanted else [], strict=True):
+            owned[want.voter][want.number] += bought
+        keys = [key(question) for question in order[:size].tolist()]
+        return tabulate({voter: owned[voter][:most] for voter, most in ballots.items()}, keys)
+
+    table = fill(dict.fromkeys(ceiling, 1), first)
+    _check_budget(table, models, budget, _PRICE_DOUBT)
+    kept = _survivors(table, _KEPT[0])
+    repeated = [voter for voter in kept if ceiling[voter] > 1][: _REPEATED[0]]
+    table = fill({voter: ceiling[voter] if voter in repeated else 1 for voter in kept}, second)
+    kept = _survivors(table, _KEPT[1])
+    repeated = [voter for voter in kept if _gain_from_voting(table, voter) > _WORTH_REPEATING][: _REPEATED[1]]
+    table = fill({voter: ceiling[voter] if voter in repeated else 1 for voter in kept}, last)
+    _check_budget(table, models, budget, 1 + 1e-9)
+    return Screened(table, order, second)
 
 
 def forecast(questions: int, ballots: Sequence[int], prices: Sequence[float], *, at_most: bool) -> float:
@@ -54,53 +92,16 @@ def forecast(questions: int, ballots: Sequence[int], prices: Sequence[float], *,
     )
 
 
-def screen(
-    questions: int,
-    ceiling: Mapping[Voter, int],
-    buy: Buy,
-    key: Callable[[int], Key],
-    seed: int,
-    budget: float | None = None,
-) -> Screened:
-    """`ceiling` has the most ballots that each voter may cast."""
-    first, second, last = _round_sizes(questions)
-    order = np.random.default_rng(seed).permutation(questions)
-    owned: dict[Voter, list[list[Bought]]] = {voter: [[] for _ in range(most)] for voter, most in ceiling.items()}
-
-    def fill(ballots: Mapping[Voter, int], size: int) -> Table:
-        wanted = [
-            Wanted(voter, number, order[len(have) : size].tolist())
-            for voter, most in ballots.items()
-            for number, have in enumerate(owned[voter][:most])
-            if len(have) < size
-        ]
-        for want, bought in zip(wanted, buy(wanted) if wanted else [], strict=True):
-            owned[want.voter][want.number] += bought
-        keys = [key(question) for question in order[:size].tolist()]
-        return tabulate({voter: owned[voter][:most] for voter, most in ballots.items()}, keys)
-
-    table = fill(dict.fromkeys(ceiling, 1), first)
-    _check_budget(table, budget, _PRICE_DOUBT)
-    kept = _survivors(table, _KEPT[0])
-    repeated = [voter for voter in kept if ceiling[voter] > 1][: _REPEATED[0]]
-    table = fill({voter: ceiling[voter] if voter in repeated else 1 for voter in kept}, second)
-    kept = _survivors(table, _KEPT[1])
-    repeated = [voter for voter in kept if _gain_from_voting(table, voter) > _WORTH_REPEATING][: _REPEATED[1]]
-    table = fill({voter: ceiling[voter] if voter in repeated else 1 for voter in kept}, last)
-    _check_budget(table, budget, 1 + 1e-9)
-    return Screened(table, order, second)
-
-
 def _round_sizes(questions: int) -> tuple[int, int, int]:
     second = min(questions // 2, max(100, questions * 3 // 10), 300)
     return min(second, max(50, second // 3)), second, questions
 
 
-def _check_budget(table: Table, budget: float | None, slack: float) -> None:
+def _check_budget(table: Table, models: Sequence[str], budget: float | None, slack: float) -> None:
     cheapest = min(table.voters, key=table.price)
     if budget is not None and table.price(cheapest) > budget * slack:
         raise ValueError(
-            f"No plan fits cost_per_question={budget:g}. The cheapest, one call to {cheapest.model}, "
+            f"No plan fits cost_per_question={budget:g}. The cheapest, one call to {models[cheapest.model or 0]}, "
             f"costs ${table.price(cheapest):.3g} a question."
         )
 
@@ -131,7 +132,7 @@ def _survivors(table: Table, most: int) -> list[Voter]:
 def _best_scores(table: Table, voter: Voter) -> Floats:
     """A voter's score on each question, by its average ballot or by its full vote, whichever does better."""
     most = table.voters[voter].most
-    vote = table.replay(Plan.equals((voter,) * most))[0]
+    vote = table.replay(Plan.of([voter] * most))[0]
     return max(table.scores(voter).mean(1), vote, key=np.sum)
 
 

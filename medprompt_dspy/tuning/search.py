@@ -1,15 +1,16 @@
 """The search for a plan, and an honest estimate of how well its choice does."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 
-from medprompt_dspy.tuning.plans import Plan, Voter
 from medprompt_dspy.tuning.screening import Buy, screen
 from medprompt_dspy.tuning.table import Key, Table, worth
-from medprompt_dspy.voting.counting import Floats, Ints, Standings, StopRule, temper
+from medprompt_dspy.voting.counting import Floats, Ints, Standings, standings, temper
+from medprompt_dspy.voting.plan import Plan, Voter
 
 _MOST_VOTERS = 4
 _LEAST_WEIGHT = 0.05  # Of the heaviest. A voter that adds nothing to the others can still settle the easy questions.
@@ -18,6 +19,23 @@ _LEAD_STEPS = 40
 # A thrift is the accuracy that the price of a line-up's every ballot must buy.
 _THRIFTS = np.array([0, *np.geomspace(0.002, 2, 39)])
 _CALL = 1e-12  # Dollars, so that among free models fewer calls are cheaper.
+_FOLDS = 5
+
+# Standard errors taken off a plan's gain. Losing accuracy unawares is worse than passing up a little more of it.
+_CAUTION_TO_SAVE = 1.0
+_CAUTION_TO_GAIN = 0.5
+# What each further voter must earn: a share of the cost, or accuracy. A voter's further ballots count for less.
+_DEARER_BY = 0.15
+_WORSE_BY = 0.001
+_BALLOTS_A_VOTER = 8
+_FRONTIER_POINTS = 12
+
+# For fitting temperatures and weights.
+_TEMPERATURES = (1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_RIDGE = 1.0
+_MOST_STEPS = 20
+_LONGEST_STEP = 2.0
+_CLOSE_ENOUGH = 0.02
 
 
 class Trial(NamedTuple):
@@ -29,6 +47,98 @@ class Trial(NamedTuple):
     accuracy: float
     gain: float
     gain_error: float
+
+
+class Found(NamedTuple):
+    """The trials were fitted to all of `table`, which flatters them. The scores are of the `held_out` questions, each
+    under the plan and the reference that were chosen without it."""
+
+    chosen: Trial
+    reference: Trial
+    trials: list[Trial]
+    table: Table
+    held_out: Ints
+    scores: Floats
+    reference_scores: Floats
+
+
+def search(
+    questions: int,
+    candidates: Mapping[Voter, int],
+    buy: Buy,
+    key: Callable[[int], Key],
+    *,
+    models: Sequence[str],
+    tolerance: float = 0.01,
+    cost_per_question: float | None = None,
+    seed: int = 0,
+) -> Found:
+    """The cheapest plan within `tolerance` of the best single voter, or the most accurate within `cost_per_question`.
+
+    `buy` is called at most three times, and returns a list of ballots for each thing wanted. `key(question)` is asked
+    again after each, so a question may gain columns as new answers appear. `models` names the voters' models.
+    """
+
+    def choose(trials: Sequence[Trial]) -> Trial:
+        if cost_per_question is None:
+            return cheapest_as_good(trials, tolerance)
+        return best_within(trials, cost_per_question)
+
+    table, order, seen = screen(questions, candidates, buy, key, models, seed, cost_per_question)
+    trials = try_plans(table)
+    one_call = Plan.of([table.best_voter()])
+    reference = next(trial for trial in trials if trial.plan == one_call)
+
+    # The questions that decided who was dropped help to choose in every fold, and are scored in none.
+    rows = np.arange(questions)
+    results = []
+    for fold in np.array_split(rows[seen:], _FOLDS):
+        fitted, scored = table.rows(np.delete(rows, fold)), table.rows(fold)
+        plans = choose(try_plans(fitted)).plan, Plan.of([fitted.best_voter()])
+        results.append([scored.replay(plan)[0] for plan in plans])
+    return Found(choose(trials), reference, trials, table, order[seen:], *np.hstack(results))
+
+
+def cheapest_as_good(trials: Sequence[Trial], tolerance: float) -> Trial:
+    """The reference always qualifies, so the choice is never dearer than it."""
+    return min(
+        (trial for trial in trials if trial.gain - _CAUTION_TO_SAVE * trial.gain_error >= -tolerance),
+        key=lambda trial: (
+            _cautious_cost(trial) * (1 + _DEARER_BY * _complexity(trial.plan)),
+            _complexity(trial.plan),
+            -trial.gain,
+        ),
+    )
+
+
+def best_within(trials: Sequence[Trial], cost: float) -> Trial:
+    """The most accurate plan within `cost`, or failing that the cheapest."""
+
+    def merit(trial: Trial) -> tuple[float, float]:
+        return trial.gain - _CAUTION_TO_GAIN * trial.gain_error - _WORSE_BY * _complexity(trial.plan), -trial.cost
+
+    within = [trial for trial in trials if _cautious_cost(trial) <= cost * (1 + 1e-9)]
+    return max(within, key=merit) if within else min(trials, key=_cautious_cost)
+
+
+def frontier(trials: Sequence[Trial]) -> list[Trial]:
+    """A few plans, cheapest first, each more accurate than any that is cheaper."""
+    best: list[Trial] = []
+    for trial in sorted(trials, key=lambda trial: (trial.cost, -trial.accuracy, _complexity(trial.plan))):
+        if not best or trial.accuracy > best[-1].accuracy:
+            best.append(trial)
+    steps = _FRONTIER_POINTS - 1
+    return [best[at] for at in sorted({step * (len(best) - 1) // steps for step in range(steps + 1)})]
+
+
+def _cautious_cost(trial: Trial) -> float:
+    """One call has no stop that could have been fitted to luck."""
+    return trial.cost + trial.cost_error if len(trial.plan) > 1 else trial.cost
+
+
+def _complexity(plan: Plan) -> float:
+    voters = len(set(plan.voters))
+    return voters - 1 + (len(plan) - voters) / _BALLOTS_A_VOTER
 
 
 def try_plans(table: Table) -> list[Trial]:
@@ -46,23 +156,22 @@ def try_plans(table: Table) -> list[Trial]:
     for line_up in _line_ups(table):
         plan = _weighed(line_up, marks, temperatures, table)
         cast = [(marks[voter] if plan.soft else table.voters[voter].counted)[:, :n] for voter, n in line_up.items()]
-        standings = StopRule(plan.weights).standings(np.concatenate(cast, 1))
+        race = standings(np.concatenate(cast, 1), plan.weights)
         spent = np.hstack([table.voters[voter].dollars[:, :n] for voter, n in line_up.items()]).cumsum(1)
-        effort = spent + _CALL * np.arange(1, len(plan.ballots) + 1)
+        effort = spent + _CALL * np.arange(1, len(plan) + 1)
         thrifts = _THRIFTS / effort[:, -1].mean()
-        leads, last = _best_stops(standings, worth(standings.leader, belief), effort, thrifts)
-        ends = last + questions * len(plan.ballots)
-        costs, scores = spent.take(ends), worth(standings.leader, table.right).take(ends)
-        gains = worth(standings.leader, blend).take(ends) - to_beat
+        leads, last = _best_stops(race, worth(race.leader, belief), effort, thrifts)
+        ends = last + questions * len(plan)
+        costs, scores = spent.take(ends), worth(race.leader, table.right).take(ends)
+        gains = worth(race.leader, blend).take(ends) - to_beat
         # Matching the reference on a few questions proves little, so allow for one more disagreement.
-        doubt = np.hypot(_error(scores - reference_scores), (plan.ballots != (reference,)) / len(table))
+        doubt = np.hypot(_error(scores - reference_scores), (plan.voters != (reference,)) / len(table))
         figures = np.transpose([costs.mean(1), _error(costs), scores.mean(1), gains.mean(1), doubt])
         for lead, figure, latest in zip(leads.tolist(), figures.tolist(), last.max(1).tolist(), strict=True):
             # A plan that never reaches its last voter is a shorter line-up's.
-            if plan.ballots[latest] == plan.ballots[-1]:
-                stops = tuple(each if each < np.inf else None for each in lead)
-                stopping = Plan(plan.ballots, plan.weights, plan.soft, plan.temperatures, stops if any(stops) else None)
-                trials.append(Trial(stopping, *figure))
+            if plan.voters[latest] == plan.voters[-1]:
+                stops = tuple(enough if enough < np.inf else None for enough in lead)
+                trials.append(Trial(replace(plan, leads=stops), *figure))
     return trials
 
 
@@ -84,16 +193,16 @@ def _weighed(
 ) -> Plan:
     ballots = tuple(voter for voter, count in line_up.items() for _ in range(count))
     if len(ballots) == 1:
-        return Plan.one_call(ballots[0])
+        return Plan.of(ballots)
     counts = list(line_up.values())
     evidence = np.array([evidence_of(marks[voter][:, :count]) for voter, count in line_up.items()])
     weights = np.maximum(fit_weights(evidence, table) / counts, 1e-9)
     weights = np.maximum(weights / weights.max(), _LEAST_WEIGHT).round(2).repeat(counts)
     soft = any(table.voters[voter].has_probabilities for voter in line_up)
-    return Plan(ballots, tuple(weights.tolist()), soft, tuple(temperatures[voter] for voter in ballots))
+    return Plan.of(ballots, weights.tolist(), temperatures=[temperatures[voter] for voter in ballots], soft=soft)
 
 
-def _best_stops(standings: Standings, value: Floats, spent: Floats, thrifts: Floats) -> tuple[Floats, Ints]:
+def _best_stops(race: Standings, value: Floats, spent: Floats, thrifts: Floats) -> tuple[Floats, Ints]:
     """Each distinct set of leads `[sets, ballots]` that some thrift prefers, and each question's last ballot under it.
 
     Working back from the last ballot, a lead is enough where going on would add less value than it costs.
@@ -103,7 +212,7 @@ def _best_stops(standings: Standings, value: Floats, spent: Floats, thrifts: Flo
     last = np.full((len(thrifts), questions), ballots - 1)
     onward = value[:, -1] - thrifts[:, None] * spent[:, -1]
     for ballot in reversed(range(ballots - 1)):
-        lead, decided = standings.lead[:, ballot], standings.decided[:, ballot]
+        lead, decided = race.lead[:, ballot], race.decided[:, ballot]
         here = value[:, ballot] - thrifts[:, None] * spent[:, ballot]
         options = _lead_options(lead[~decided])
         reached = (lead >= options[:, None]) | decided
@@ -124,13 +233,6 @@ def _lead_options(leads: Floats) -> Floats:
 
 def _error(values: Floats) -> Floats:
     return values.std(1) / np.sqrt(values.shape[1])
-
-
-_TEMPERATURES = (1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_RIDGE = 1.0
-_MOST_STEPS = 20
-_LONGEST_STEP = 2.0
-_CLOSE_ENOUGH = 0.02
 
 
 def fit_weights(evidence: Floats, table: Table) -> Floats:
@@ -174,7 +276,7 @@ def fit_temperature(voter: Voter, table: Table) -> float:
 
 def joint_belief(marks: Mapping[Voter, Floats], table: Table) -> Floats:
     """The chance that each column is right, `[questions, columns]`, given every voter's ballots."""
-    evidence = np.array([evidence_of(each) for each in marks.values()])
+    evidence = np.array([evidence_of(marks[voter]) for voter in marks])
     chances = _chances(fit_weights(evidence, table), evidence, table).T
     # Where several answers are accepted, picking any of them is worth all their chances.
     return np.where(table.right > 0, (chances * table.right).sum(1, keepdims=True), chances)
@@ -184,107 +286,3 @@ def _chances(weights: Floats, evidence: Floats, table: Table) -> Floats:
     logits = (weights @ evidence.reshape(len(weights), -1)).reshape(evidence.shape[1:])
     odds = np.exp(logits - logits.max(0)) * table.answers.T
     return odds / odds.sum(0)
-
-
-# Standard errors taken off a plan's gain. Losing accuracy unawares is worse than passing up a little more of it.
-_CAUTION_TO_SAVE = 1.0
-_CAUTION_TO_GAIN = 0.5
-# What each further voter must earn: a share of the cost, or accuracy. A voter's further ballots count for less.
-_DEARER_BY = 0.15
-_WORSE_BY = 0.001
-_BALLOTS_A_VOTER = 8
-_FRONTIER_POINTS = 12
-
-
-def cheapest_as_good(trials: Sequence[Trial], tolerance: float) -> Trial:
-    """The reference always qualifies, so the choice is never dearer than it."""
-    return min(
-        (trial for trial in trials if trial.gain - _CAUTION_TO_SAVE * trial.gain_error >= -tolerance),
-        key=lambda trial: (
-            _cautious_cost(trial) * (1 + _DEARER_BY * _complexity(trial.plan)),
-            _complexity(trial.plan),
-            -trial.gain,
-        ),
-    )
-
-
-def best_within(trials: Sequence[Trial], cost: float) -> Trial:
-    """The most accurate plan within `cost`, or failing that the cheapest."""
-
-    def merit(trial: Trial) -> tuple[float, float]:
-        return trial.gain - _CAUTION_TO_GAIN * trial.gain_error - _WORSE_BY * _complexity(trial.plan), -trial.cost
-
-    within = [trial for trial in trials if _cautious_cost(trial) <= cost * (1 + 1e-9)]
-    return max(within, key=merit) if within else min(trials, key=_cautious_cost)
-
-
-def frontier(trials: Sequence[Trial]) -> list[Trial]:
-    """A few plans, cheapest first, each more accurate than any that is cheaper."""
-    best: list[Trial] = []
-    for trial in sorted(trials, key=lambda trial: (trial.cost, -trial.accuracy, _complexity(trial.plan))):
-        if not best or trial.accuracy > best[-1].accuracy:
-            best.append(trial)
-    steps = _FRONTIER_POINTS - 1
-    return [best[at] for at in sorted({step * (len(best) - 1) // steps for step in range(steps + 1)})]
-
-
-def _cautious_cost(trial: Trial) -> float:
-    """One call has no stop that could have been fitted to luck."""
-    return trial.cost + trial.cost_error * (len(trial.plan.ballots) > 1)
-
-
-def _complexity(plan: Plan) -> float:
-    voters = len(plan.voters)
-    return voters - 1 + (len(plan.ballots) - voters) / _BALLOTS_A_VOTER
-
-
-_FOLDS = 5
-
-
-class Found(NamedTuple):
-    """The trials were fitted to all of `table`, which flatters them. The scores are of the `held_out` questions, each
-    under the plan and the reference that were chosen without it."""
-
-    chosen: Trial
-    reference: Trial
-    trials: list[Trial]
-    table: Table
-    held_out: Ints
-    scores: Floats
-    reference_scores: Floats
-
-
-def search(
-    questions: int,
-    candidates: Mapping[Voter, int],
-    buy: Buy,
-    key: Callable[[int], Key],
-    *,
-    tolerance: float = 0.01,
-    cost_per_question: float | None = None,
-    seed: int = 0,
-) -> Found:
-    """The cheapest plan within `tolerance` of the best single voter, or the most accurate within `cost_per_question`.
-
-    `buy` is called at most three times, and returns a list of ballots for each thing wanted. `key(question)` is asked
-    again after each, so a question may gain columns as new answers appear.
-    """
-
-    def choose(trials: Sequence[Trial]) -> Trial:
-        if cost_per_question is None:
-            return cheapest_as_good(trials, tolerance)
-        return best_within(trials, cost_per_question)
-
-    table, order, seen = screen(questions, candidates, buy, key, seed, cost_per_question)
-    trials = try_plans(table)
-    one_call = Plan.one_call(table.best_voter())
-    reference = next(trial for trial in trials if trial.plan == one_call)
-
-    # The questions that decided who was dropped help to choose in every fold, and are scored in none.
-    rows = np.arange(questions)
-    results = []
-    for fold in np.array_split(rows[seen:], _FOLDS):
-        fitted, scored = table.rows(np.delete(rows, fold)), table.rows(fold)
-        plans = choose(try_plans(fitted)).plan, Plan.one_call(fitted.best_voter())
-        results.append([scored.replay(plan)[0] for plan in plans])
-    return Found(choose(trials), reference, trials, table, order[seen:], *np.hstack(results))

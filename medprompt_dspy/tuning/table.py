@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from medprompt_dspy.tuning.plans import Plan, Voter
 from medprompt_dspy.voting.counting import Floats, Ints, Outcome, temper
+from medprompt_dspy.voting.plan import Plan, Voter
 
 
 class Bought(NamedTuple):
@@ -56,7 +56,7 @@ class Table:
         return len(self.right)
 
     def rows(self, questions: Ints) -> "Table":
-        voters = {voter: Ballots(*(each[questions] for each in cast)) for voter, cast in self.voters.items()}
+        voters = {voter: Ballots(*(array[questions] for array in cast)) for voter, cast in self.voters.items()}
         return Table(voters, self.right[questions], self.answers[questions])
 
     def scores(self, voter: Voter) -> Floats:
@@ -78,10 +78,10 @@ class Table:
 
     def outcome(self, plan: Plan) -> Outcome:
         marks = np.stack([(cast.soft if plan.soft else cast.counted)[:, n] for cast, n in self._turns(plan)], 1)
-        return plan.rule.replay(temper(marks, plan.temperatures))
+        return plan.replay(temper(marks, plan.temperatures))
 
     def _turns(self, plan: Plan) -> list[tuple[Ballots, int]]:
-        return [(self.voters[voter], plan.ballots[:at].count(voter)) for at, voter in enumerate(plan.ballots)]
+        return [(self.voters[voter], plan.turn(number)) for number, voter in enumerate(plan.voters)]
 
 
 def worth(winners: Ints, values: Floats) -> Floats:

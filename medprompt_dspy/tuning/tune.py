@@ -38,7 +38,6 @@ from medprompt_dspy.support.digests import name_of
 from medprompt_dspy.support.files import write_whole
 from medprompt_dspy.support.programs import copy_of, find, innermost
 from medprompt_dspy.tuning.ballots import Buyer
-from medprompt_dspy.tuning.plans import Plan
 from medprompt_dspy.tuning.result import TriedPlan, Tuning, in_words
 from medprompt_dspy.tuning.roster import Roster
 from medprompt_dspy.tuning.screening import forecast
@@ -46,9 +45,14 @@ from medprompt_dspy.tuning.search import Found, frontier, search
 from medprompt_dspy.voting.calibration import plan_digest
 from medprompt_dspy.voting.counting import Floats
 from medprompt_dspy.voting.fields import judged
+from medprompt_dspy.voting.plan import Plan
 from medprompt_dspy.voting.shuffle_vote import ShuffleVote
 
 M = TypeVar("M", bound=ShuffleVote)
+
+_FEWEST_QUESTIONS = 10
+_LONGEST_ANSWER = 12  # Words. Longer answers are seldom written the same way twice.
+_INSTEAD = "Score each model with mp.evaluate, and put the runs side by side with mp.compare."
 
 
 def tune(
@@ -100,7 +104,7 @@ def tune(
     sample, to_compile = checked(roster, valset, trainset, teacher, limit, sample_seed, skip_pooled)
     require_labels(roster.program, sample, metric)
     if batch:
-        check_batchable(roster.program, [*roster.models.values()])
+        check_batchable(roster.program, roster.models)
     with paid_run(num_threads, max_cost, batch, progress) as run, ExitStack() as stack:
         spent_before = run.spent
         if to_compile:
@@ -114,7 +118,15 @@ def tune(
             stack.enter_context(dspy.context(**ARCHIVE.to(stack.enter_context(folder.archive()))))
         buyer = Buyer(roster, sample.items, metric, run)
         goal: dict[str, Any] = {"tolerance": tolerance, "cost_per_question": cost_per_question}
-        found = search(len(sample.items), roster.candidates, buyer.buy, buyer.key, **goal, seed=sample_seed % 2**32)
+        found = search(
+            len(sample.items),
+            roster.candidates,
+            buyer.buy,
+            buyer.key,
+            models=roster.names,
+            **goal,
+            seed=sample_seed % 2**32,
+        )
         tuned = _ready_for_any_question(roster, found.chosen.plan, run)
         tuning = Tuning(
             **_findings(found, roster),
@@ -153,8 +165,8 @@ def _findings(found: Found, roster: Roster) -> dict[str, Any]:
     def estimate(scores: Floats) -> Estimate:
         return mean_score(scores.tolist(), questions, len(questions))
 
-    names, questions = in_words([*roster.candidates]), found.held_out.tolist()
-    tried = partial(TriedPlan.of, table=found.table, names=names)
+    names, questions = in_words([*roster.candidates], roster.names), found.held_out.tolist()
+    tried = partial(TriedPlan.of, table=found.table, names=names, models=roster.names)
     is_reference = found.chosen.plan == found.reference.plan
     return {
         "plan": tried(found.chosen),
@@ -163,15 +175,10 @@ def _findings(found: Found, roster: Roster) -> dict[str, Any]:
         "reference_accuracy": estimate(found.reference_scores),
         "difference": None if is_reference else paired(found.scores - found.reference_scores, questions),
         "frontier": tuple(map(tried, frontier(found.trials))),
-        "singles": tuple(tried(trial) for trial in found.trials if len(trial.plan.ballots) == 1),
+        "singles": tuple(tried(trial) for trial in found.trials if len(trial.plan) == 1),
         "dropped": tuple(name for voter, name in names.items() if voter not in found.table.voters),
         "plans_tried": len(found.trials),
     }
-
-
-_FEWEST_QUESTIONS = 10
-_LONGEST_ANSWER = 12  # Words. Longer answers are seldom written the same way twice.
-_INSTEAD = "Score each model with mp.evaluate, and put the runs side by side with mp.compare."
 
 
 def check_goal(tolerance: float, cost_per_question: float | None) -> None:
@@ -214,7 +221,7 @@ def checked(
     skip_pooled: bool,
 ) -> tuple[Sample, list[dspy.Example] | None]:
     """The validation questions, in an order that doesn't depend on their file's, and any examples to compile on."""
-    _require_prices([*roster.models.values(), teacher])
+    _require_prices([*roster.models, teacher])
     program, to_compile = roster.program, _examples_to_compile(roster.program, trainset)
     _require_one_winner(program)
     if to_compile:
@@ -321,7 +328,7 @@ def estimate_tuning(
     sample, to_compile = checked(roster, valset, trainset, teacher, limit, sample_seed, skip_pooled)
     examples, candidates = [item.example for item in sample.items], roster.candidates
     estimated: Any = partial(estimate, trainset=to_compile, teacher=teacher, batch=batch, eyes_off=False)
-    once = [estimated(roster.program_for(Plan.one_call(voter)), examples) for voter in candidates]
+    once = [estimated(roster.program_for(Plan.of([voter])), examples) for voter in candidates]
     total, calls = partial(forecast, len(examples), [*candidates.values()]), [1] * len(once)
     return TuningForecast(
         voters=len(candidates),

@@ -131,7 +131,7 @@ def _answering_step(transcript: Transcript, field: str, value: Any, options: lis
     traced = {id(outputs) for _, _, outputs in transcript.trace}
 
     def likelihood(step: PredictorCall) -> tuple[bool, ...]:
-        gave_it = any(type(each) is type(value) and each == value for each in step.outputs.values())
+        gave_it = any(type(output) is type(value) and output == value for output in step.outputs.values())
         saw_options = options is not None and shows_options(step.inputs, options)
         has_field = field in step.outputs
         return id(step.outputs) in traced, gave_it and has_field and saw_options, has_field, gave_it, saw_options
@@ -161,7 +161,7 @@ def _probabilities(step: PredictorCall, answer: Any, shown: dict[str, Any], orde
     """By the caller's letters. None if the program changed the options or the answer: the letters aren't its own."""
     if not (isinstance(answer, str) and shows_options(step.inputs, shown["options"])):
         return None
-    reply = next((each for each in reversed(step.replies) if each.role != "extra"), None)
+    reply = next((reply for reply in reversed(step.replies) if reply.role != "extra"), None)
     said = [step.outputs.answer] if "answer" in step.outputs else step.outputs.values()
     if not reply or answer not in map(kind_of(shown).read, said):
         return None

@@ -73,7 +73,7 @@ class Calibration:
             # A threshold that meets the goal hands its share on to the next, as in Wiens's fallback procedure.
             carried = share if graded and bounds[threshold] <= max_error else 0.0
         promised = max(max_error, min(bounds.values()))
-        threshold = min(each for each, bound in bounds.items() if bound <= promised)
+        threshold = min(margin for margin, bound in bounds.items() if bound <= promised)
         _, which, sizes = np.unique(
             np.digitize(scores, deciles) if graded else scores, return_inverse=True, return_counts=True
         )
@@ -97,7 +97,7 @@ class Calibration:
         return float(np.interp(margin, self.margins, self.confidences)), margin < self.threshold
 
     def __str__(self) -> str:
-        short = f" ({self.requested_error:.1%} was out of reach)" * (self.max_error > self.requested_error)
+        short = f" ({self.requested_error:.1%} was out of reach)" if self.max_error > self.requested_error else ""
         return (
             f"With probability {self.probability:.0%}, the error among answered questions is under "
             f"{self.max_error:.1%}{short}. It answered {self.coverage:.0%} of {self.questions:,} validation questions."
@@ -120,9 +120,9 @@ def conditions_of(vote: dspy.Module) -> dict[str, Any]:
     }
     return {
         "model": digest(describe_models(vote, to_hash=True)),
-        "pool": [each["pool_hash"] for each in described["demos"]],
+        "pool": [demos["pool_hash"] for demos in described["demos"]],
         "instructions": described["prompts"],
-        "k": [each["k"] for each in described["demos"]],
+        "k": [demos["k"] for demos in described["demos"]],
         "stop rule": rule,
     }
 

@@ -6,8 +6,6 @@ first: the one with more on the earliest ballot that tells them apart, and faili
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -16,10 +14,27 @@ from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
+Leads = Sequence[float | None]  # The lead that is enough after each ballot, or None where none is.
 
 # Weight is counted in whole points, so sums and ties are exact. This many keep thirds, sevenths and tenths whole.
 _POINTS = 720_720 * 10**6
-_MOST_WEIGHT = 10**6  # Its points still fit in 64 bits.
+MOST_WEIGHT = 10**6  # Its points still fit in 64 bits.
+
+
+class Standings(NamedTuple):
+    """How things stand after each ballot, as arrays `[..., ballots]`."""
+
+    leader: Ints
+    lead: Floats
+    decided: NDArray[np.bool_]
+
+
+class Outcome(NamedTuple):
+    """How each question's vote ended, as arrays `[...]`."""
+
+    counted: Ints
+    winner: Ints
+    margin: Floats
 
 
 def spread(chosen: int, probabilities: Mapping[int, float], answers: int) -> Floats:
@@ -60,106 +75,68 @@ def margin(marks: ArrayLike, weights: Sequence[float] | None = None) -> float:
     return _race(points)[1] / (cast * _POINTS) if cast else 0.0
 
 
-class Standings(NamedTuple):
-    """How things stand after each ballot, as arrays `[..., ballots]`."""
+def sure_to_be_needed(marks: ArrayLike, weights: Sequence[float], leads: Leads, stop_early: bool) -> int:
+    """The fewest further ballots after which one question's voting could stop; zero if it stops now.
 
-    leader: Ints
-    lead: Floats
-    decided: NDArray[np.bool_]
-
-
-class Outcome(NamedTuple):
-    """How each question's vote ended, as arrays `[...]`."""
-
-    counted: Ints
-    winner: Ints
-    margin: Floats
-
-
-@dataclass(frozen=True)
-class StopRule:
-    """One weight for each ballot that may be cast.
-
-    Voting stops when the winner can't change (if `stop_early`), or is ahead by `lead`, in units of weight.
-    A tuple gives the lead that is enough after each ballot, and None where none is.
+    Voting stops soonest if they all go to the leader.
     """
+    points = _points(marks, weights)
+    _, lead, safe_lead = _race(points)
+    cast, weight_by, enough = len(points), _weight_by(weights), _enough(leads)
+    for end in range(cast, len(weights)):
+        gained, left = weight_by[end] - weight_by[cast], weight_by[-1] - weight_by[end]
+        if end and (lead + gained >= enough[end - 1] or (stop_early and safe_lead + gained >= left)):
+            return end - cast
+    return len(weights) - cast
 
-    weights: tuple[float, ...]
-    lead: float | tuple[float | None, ...] | None = None
-    stop_early: bool = True
 
-    def __post_init__(self) -> None:
-        if not self.weights or not all(weight >= 0 for weight in self.weights):
-            raise ValueError(f"A vote needs a weight of zero or more for each ballot, not {self.weights}.")
-        if not 0 < sum(self.weights) <= _MOST_WEIGHT:
-            raise ValueError(f"The weights must add up to more than 0 and at most {_MOST_WEIGHT:,}: {self.weights}.")
-        if len(self._leads) != len(self.weights):
-            raise ValueError(f"Give one lead, or one for each of the {len(self.weights)} ballots, not {self.lead}.")
-        if not all(lead is None or lead > 0 for lead in self._leads):
-            raise ValueError(f"A lead must be above zero, not {self.lead}.")
+def standings(marks: ArrayLike, weights: Sequence[float]) -> Standings:
+    """The leader, its lead and whether it can still lose, after each of a full set of ballots."""
+    leader, lead, decided = _standings(marks, weights)
+    return Standings(leader, lead / _POINTS, decided)
 
-    def sure_to_be_needed(self, marks: ArrayLike) -> int:
-        """The fewest further ballots after which one question's voting could stop; zero if it stops now.
 
-        Voting stops soonest if they all go to the leader.
-        """
-        points = _points(marks, self.weights)
-        _, lead, safe_lead = _race(points)
-        cast, weight_by = len(points), self._weight_by
-        for end in range(cast, len(self.weights)):
-            gained, left = weight_by[end] - weight_by[cast], weight_by[-1] - weight_by[end]
-            if end and (lead + gained >= self._enough[end - 1] or (self.stop_early and safe_lead + gained >= left)):
-                return end - cast
-        return len(self.weights) - cast
+def replay(marks: ArrayLike, weights: Sequence[float], leads: Leads, stop_early: bool) -> Outcome:
+    """What a live vote would have done, given every ballot that it might have cast."""
+    leader, lead, decided = _standings(marks, weights)
+    stops = (lead >= np.array(_enough(leads))) | (decided & stop_early)
+    stops[..., -1] = True
+    last = stops.argmax(-1)
+    leader, lead = (np.take_along_axis(series, last[..., None], -1)[..., 0] for series in (leader, lead))
+    return Outcome(last + 1, leader, lead / np.maximum(np.array(_weight_by(weights))[last + 1], 1))
 
-    def standings(self, marks: ArrayLike) -> Standings:
-        """The leader, its lead and whether it can still lose, after each of a full set of ballots."""
-        leader, lead, decided = self._standings(marks)
-        return Standings(leader, lead / _POINTS, decided)
 
-    def replay(self, marks: ArrayLike) -> Outcome:
-        """What a live vote would have done, given every ballot that it might have cast."""
-        leader, lead, decided = self._standings(marks)
-        stops = (lead >= np.array(self._enough)) | (decided & self.stop_early)
-        stops[..., -1] = True
-        last = stops.argmax(-1)
-        leader, lead = (np.take_along_axis(each, last[..., None], -1)[..., 0] for each in (leader, lead))
-        return Outcome(last + 1, leader, lead / np.maximum(np.array(self._weight_by)[last + 1], 1))
+def _standings(marks: ArrayLike, weights: Sequence[float]) -> tuple[Ints, Ints, NDArray[np.bool_]]:
+    points = _points(marks, weights)
+    if points.shape[-2] != len(weights):
+        raise ValueError(f"A replay needs all {len(weights)} ballots, not {points.shape[-2]}.")
+    precedence = np.lexsort(-np.moveaxis(points, -2, 0)[::-1]).argsort(-1)
+    totals = points.cumsum(-2)
+    # Each answer in turn challenges the leader, since NumPy is slow to reduce a short last axis.
+    top, second, leader, rank, second_rank = np.zeros((5, *points.shape[:-1]), np.int64)
+    leader = leader - 1
+    for answer in range(points.shape[-1]):
+        total, place = totals[..., answer], precedence[..., answer, None]
+        leads = (total > top) | ((total == top) & (place < rank))
+        loser, loser_rank = np.where(leads, top, total), np.where(leads, rank, place)
+        follows = (loser > second) | ((loser == second) & (loser_rank < second_rank))
+        second, second_rank = np.maximum(loser, second), np.where(follows, loser_rank, second_rank)
+        top, rank, leader = np.maximum(total, top), np.where(leads, place, rank), np.where(leads, answer, leader)
+    weight_by = _weight_by(weights)
+    left = weight_by[-1] - np.array(weight_by[1:])
+    wins_a_tie = (second > 0) & (second_rank < rank)
+    return leader, top - second, top - second - wins_a_tie >= left
 
-    def _standings(self, marks: ArrayLike) -> tuple[Ints, Ints, NDArray[np.bool_]]:
-        points = _points(marks, self.weights)
-        if points.shape[-2] != len(self.weights):
-            raise ValueError(f"A replay needs all {len(self.weights)} ballots, not {points.shape[-2]}.")
-        precedence = np.lexsort(-np.moveaxis(points, -2, 0)[::-1]).argsort(-1)
-        totals = points.cumsum(-2)
-        # Each answer in turn challenges the leader, since NumPy is slow to reduce a short last axis.
-        top, second, leader, rank, second_rank = np.zeros((5, *points.shape[:-1]), np.int64)
-        leader = leader - 1
-        for answer in range(points.shape[-1]):
-            total, place = totals[..., answer], precedence[..., answer, None]
-            leads = (total > top) | ((total == top) & (place < rank))
-            loser, loser_rank = np.where(leads, top, total), np.where(leads, rank, place)
-            follows = (loser > second) | ((loser == second) & (loser_rank < second_rank))
-            second, second_rank = np.maximum(loser, second), np.where(follows, loser_rank, second_rank)
-            top, rank, leader = np.maximum(total, top), np.where(leads, place, rank), np.where(leads, answer, leader)
-        left = self._weight_by[-1] - np.array(self._weight_by[1:])
-        wins_a_tie = (second > 0) & (second_rank < rank)
-        return leader, top - second, top - second - wins_a_tie >= left
 
-    @cached_property
-    def _weight_by(self) -> list[int]:
-        """The points that the first 0, 1, 2... ballots can give."""
-        return list(accumulate((round(float(weight) * _POINTS) for weight in self.weights), initial=0))
+def _weight_by(weights: Sequence[float]) -> list[int]:
+    """The points that the first 0, 1, 2... ballots can give."""
+    return list(accumulate((round(float(weight) * _POINTS) for weight in weights), initial=0))
 
-    @cached_property
-    def _enough(self) -> list[int]:
-        """The lead, in points, that stops the vote after each ballot."""
-        never = 2 * _MOST_WEIGHT
-        return [max(1, round(min(lead or never, never) * _POINTS)) for lead in self._leads]
 
-    @property
-    def _leads(self) -> Sequence[float | None]:
-        return self.lead if isinstance(self.lead, Sequence) else [self.lead] * len(self.weights)
+def _enough(leads: Leads) -> list[int]:
+    """The lead, in points, that stops the vote after each ballot."""
+    never = 2 * MOST_WEIGHT
+    return [max(1, round(min(lead or never, never) * _POINTS)) for lead in leads]
 
 
 def _points(marks: ArrayLike, weights: Sequence[float] | None) -> Ints:

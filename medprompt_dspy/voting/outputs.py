@@ -27,6 +27,20 @@ _LETTER_AND_TEXT = re.compile(r"(?s)\s*[(\[（]?([A-Z]{1,2})(?:[)\]）]\.?|[、�
 _NOTE = "letters the options as:\n"
 
 
+def in_callers_letters(
+    outputs: dict[str, Any], order: Order, options: list[str], steps: list[PredictorCall]
+) -> dict[str, Any]:
+    if list(order) == sorted(order):
+        return outputs
+    shown, told = [options[position] for position in order], dict(outputs)
+    for name, value in outputs.items():
+        if name == "reasoning" and isinstance(value, str | dspy.Reasoning) and str(value):
+            told[name] = typed_like(value, noted(str(value), "reasoning", order, options))
+        elif name not in ("demos", "choice", *VOTE_FIELDS) and _may_hold_letters(name, value, shown, steps):
+            told[name] = relettered(value, order, options)
+    return told
+
+
 def relettered(value: Any, order: Sequence[int], options: Sequence[str]) -> Any:
     """An output with what are unmistakably options' letters mapped back, and a note on text that may hold some.
 
@@ -42,7 +56,7 @@ def relettered(value: Any, order: Sequence[int], options: Sequence[str]) -> Any:
         return noted(value, "text", order, options) if is_prose and mentions_letters(value, len(order)) else value
     if type(value) is dict:
         keys = [_mapped(key, order, options) for key in value]
-        values = [relettered(each, order, options) for each in value.values()]
+        values = [relettered(part, order, options) for part in value.values()]
         return dict(zip(keys if all(keys) else value, values, strict=True))
     if type(value) in (list, tuple, set, frozenset):
         # Among other things, as in ["A", "K"], a bare letter is no option's.
@@ -89,23 +103,9 @@ def _mapped(text: Any, order: Sequence[int], options: Sequence[str]) -> str | No
             return _LETTER.sub(lambda letter: LETTERS[order[POSITIONS[letter[0]]]], text)
     labelled = _LETTER_AND_TEXT.fullmatch(text)
     if labelled and (at := POSITIONS.get(labelled[1], len(order))) < len(order):
-        said, own = (one_line(each).rstrip(".").casefold() for each in (labelled[2], options[order[at]]))
+        said, own = (one_line(part).rstrip(".").casefold() for part in (labelled[2], options[order[at]]))
         return text.replace(labelled[1], LETTERS[order[at]], 1) if said == own else None
     return None
-
-
-def in_callers_letters(
-    outputs: dict[str, Any], order: Order, options: list[str], steps: list[PredictorCall]
-) -> dict[str, Any]:
-    if list(order) == sorted(order):
-        return outputs
-    shown, told = [options[position] for position in order], dict(outputs)
-    for name, value in outputs.items():
-        if name == "reasoning" and isinstance(value, str | dspy.Reasoning) and str(value):
-            told[name] = typed_like(value, noted(str(value), "reasoning", order, options))
-        elif name not in ("demos", "choice", *VOTE_FIELDS) and _may_hold_letters(name, value, shown, steps):
-            told[name] = relettered(value, order, options)
-    return told
 
 
 def _may_hold_letters(name: str, value: Any, shown: list[str], steps: list[PredictorCall]) -> bool:

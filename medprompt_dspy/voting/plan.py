@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
+from itertools import cycle, islice
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import dspy
-from pydantic import Field, InstanceOf
+from numpy.typing import ArrayLike
+from pydantic import Field, InstanceOf, TypeAdapter
 
 from medprompt_dspy.answers.kinds import Equal
 from medprompt_dspy.calls.context import ALLOWANCE, Allowance
@@ -16,8 +18,16 @@ from medprompt_dspy.retrieval.embedding import Embedding
 from medprompt_dspy.support.digests import digest, name_of
 from medprompt_dspy.support.limits import MAX_K, MAX_VOTES
 from medprompt_dspy.support.state import State
+from medprompt_dspy.voting import counting
 from medprompt_dspy.voting.calibration import Calibration
-from medprompt_dspy.voting.counting import StopRule
+
+Prefer = Literal["cost", "speed"]
+Consensus = Literal["majority", "each", "embedding", "model"]
+_Positive = Annotated[float, Field(gt=0, le=MAX_VOTES)]
+_Weight = Annotated[float, Field(ge=0, le=MAX_VOTES)]
+_ALWAYS_SAVED = ("votes", "lead", "stop_early", "prefer", "seed", "field", "consensus")
+# Left out where they have these values, so that a plain vote is described as it is in format 1.
+_SAVED_IF_SET: dict[str, Any] = {"soft": False, "shuffle": True}
 
 
 class Voter(NamedTuple):
@@ -38,11 +48,93 @@ class Voter(NamedTuple):
         )
 
 
+@dataclass(frozen=True)
+class Plan:
+    """Every tuple has an entry for each ballot that may be cast. A voter that comes again casts its next one.
+
+    Voting stops when the winner can't change (if `stop_early`), or is ahead by that ballot's lead, in units of weight.
+    If `soft`, a ballot's marks are its probabilities, passed through `counting.temper` with its temperature.
+    """
+
+    voters: tuple[Voter, ...]
+    weights: tuple[float, ...]
+    temperatures: tuple[float, ...]
+    leads: tuple[float | None, ...]
+    soft: bool
+    stop_early: bool
+
+    @classmethod
+    def of(
+        cls,
+        voters: Sequence[Voter],
+        weights: Sequence[float] | None = None,
+        *,
+        temperatures: Sequence[float] | None = None,
+        lead: float | counting.Leads | None = None,
+        soft: bool = False,
+        stop_early: bool = True,
+    ) -> Self:
+        """By default, a counted vote in which all ballots weigh the same. A single `lead` serves for every ballot."""
+        ones = [1.0] * len(voters)
+        leads = lead if isinstance(lead, Sequence) else [lead] * len(voters)
+        return cls(tuple(voters), tuple(weights or ones), tuple(temperatures or ones), tuple(leads), soft, stop_early)
+
+    def __post_init__(self) -> None:
+        for name in ("weights", "temperatures", "leads"):
+            if (given := len(getattr(self, name))) != len(self):
+                raise ValueError(f"{name} must have one number for each of the {len(self)} voters, not {given}.")
+        if not all(weight >= 0 for weight in self.weights):
+            raise ValueError(f"A vote needs a weight of zero or more for each ballot, not {self.weights}.")
+        if not 0 < sum(self.weights) <= counting.MOST_WEIGHT:
+            raise ValueError(
+                f"The weights must add up to more than 0 and at most {counting.MOST_WEIGHT:,}: {self.weights}."
+            )
+        if not all(number is None or number > 0 for number in (*self.temperatures, *self.leads)):
+            raise ValueError(f"Temperatures and leads must be above zero, not {self.temperatures} and {self.leads}.")
+
+    def __len__(self) -> int:
+        return len(self.voters)
+
+    def turn(self, number: int) -> int:
+        """How many ballots its voter casts before this one. It picks the order, which is then the same in any panel."""
+        return self.voters[:number].count(self.voters[number])
+
+    def repeats(self, voter: Voter) -> bool:
+        return self.voters.count(voter) > 1
+
+    def over(self, votes: int) -> "Plan":
+        """Cut short, or gone through again, to have this many ballots. A lead holds only the first time through."""
+
+        def in_turn(values: tuple[Any, ...]) -> tuple[Any, ...]:
+            return tuple(islice(cycle(values), votes))
+
+        leads = (*self.leads, *[None] * votes)[:votes]
+        return Plan(
+            in_turn(self.voters), in_turn(self.weights), in_turn(self.temperatures), leads, self.soft, self.stop_early
+        )
+
+    def sure_to_be_needed(self, marks: ArrayLike) -> int:
+        return counting.sure_to_be_needed(marks, self.weights, self.leads, self.stop_early)
+
+    def replay(self, marks: ArrayLike) -> counting.Outcome:
+        return counting.replay(marks, self.weights, self.leads, self.stop_early)
+
+    def dump(self) -> dict[str, Any]:
+        """The part that no setting of a vote gives."""
+        saved = {"voters": [list(voter) for voter in self.voters], "temperatures": list(self.temperatures)}
+        return saved | {"leads": list(self.leads)} if any(self.leads) else saved
+
+    @classmethod
+    def load(cls, saved: dict[str, Any]) -> Self:
+        voters = TypeAdapter(list[Voter]).validate_python(saved["voters"])
+        return cls.of(voters, temperatures=saved.get("temperatures"), lead=saved.get("leads"))
+
+
 class Models(tuple[dspy.BaseLM, ...]):
     """A panel's models. Copies of a program share them, and a saved file holds only their names."""
 
     def __new__(cls, models: Sequence[dspy.BaseLM] | None = None) -> Self:
-        if not (isinstance(models or (), list | tuple) and all(isinstance(each, dspy.BaseLM) for each in models or ())):
+        if not (isinstance(models or (), list | tuple) and all(isinstance(lm, dspy.BaseLM) for lm in models or ())):
             raise TypeError("models must be a list of dspy.LM, such as [dspy.LM('openai/gpt-6-luna')].")
         return super().__new__(cls, models or ())
 
@@ -55,17 +147,17 @@ class Models(tuple[dspy.BaseLM, ...]):
     def matching(self, saved: list[dict[str, str]]) -> "Models":
         """The caller's models for the saved names. Models that share a name are told apart by their settings."""
         own, chosen = self.dump(), []
-        names = [Counter(each["name"] for each in side) for side in (own, saved)]
+        names = [Counter(entry["name"] for entry in side) for side in (own, saved)]
         for wanted in saved:
             name = wanted["name"]
             is_shared = any(count[name] > 1 for count in names)
             found = (
                 lm
-                for lm, each in zip(self, own, strict=True)
-                if (each == wanted if is_shared else each["name"] == name)
+                for lm, entry in zip(self, own, strict=True)
+                if (entry == wanted if is_shared else entry["name"] == name)
             )
             if (lm := next(found, None)) is None:
-                settings = ", with the settings and server that it had" * is_shared
+                settings = ", with the settings and server that it had" if is_shared else ""
                 raise SavedProgramError(
                     f"The saved program votes with {name}{settings}: pass it in models= before loading."
                 )
@@ -73,24 +165,9 @@ class Models(tuple[dspy.BaseLM, ...]):
         return Models(chosen)
 
 
-def paired(modules: int, models: int) -> list[Voter]:
-    """Each module on its model. A single module or model serves all."""
-    if modules > 1 and models > 1 and modules != models:
-        raise ValueError(f"Give one model, or one for each of the {modules} modules, not {models}.")
-    return [Voter(place % modules, place % models if models else None) for place in range(max(modules, models))]
-
-
-Prefer = Literal["cost", "speed"]
-Consensus = Literal["majority", "each", "embedding", "model"]
-_Positive = Annotated[float, Field(gt=0, le=MAX_VOTES)]
-_Weight = Annotated[float, Field(ge=0, le=MAX_VOTES)]
-_ALWAYS_SAVED = ("votes", "lead", "stop_early", "prefer", "seed", "field", "consensus")
-# Left out where they have these values, so that a plain vote is described as it is in format 1.
-_SAVED_IF_SET: dict[str, Any] = {"soft": False, "shuffle": True}
-_PANEL = ("weights", "voters", "temperatures", "leads")
-
-
 class Voting(State):
+    """A vote's settings, as they are checked and saved."""
+
     section = "voting"
 
     votes: int = Field(ge=1, le=MAX_VOTES)
@@ -104,22 +181,51 @@ class Voting(State):
     soft: bool
     shuffle: bool
     models: InstanceOf[Models]
-    weights: list[_Weight] | None = Field(strict=False)  # One for each voter, as are the temperatures.
+    weights: list[_Weight] | None = Field(strict=False)  # One for each voter.
     embedding: Embedding
     calibration: InstanceOf[Calibration] | None = None
-    # What only the tuner sets.
-    voters: list[Voter] | None = Field(default=None, strict=False, min_length=1)
-    temperatures: list[_Positive] | None = None
-    leads: list[Annotated[float, Field(gt=0)] | None] | None = None  # The lead that is enough after each ballot.
+    tuned: InstanceOf[Plan] | None = None  # The settings above, which the user may still change, overrule it.
     tuning: dict[str, Any] | None = None
+
+    def voters(self, modules: int) -> list[Voter]:
+        """The tuner's, or else each module on its model. A single module or model serves all."""
+        if self.tuned:
+            return list(self.tuned.voters)
+        models = len(self.models)
+        if modules > 1 and models > 1 and modules != models:
+            raise ValueError(f"Give one model, or one for each of the {modules} modules, not {models}.")
+        return [Voter(place % modules, place % models if models else None) for place in range(max(modules, models))]
+
+    def plan(self, modules: int) -> Plan:
+        # One model listed twice is one voter, whose ballots must differ.
+        voters = [
+            voter if voter.model is None else voter._replace(model=self.models.index(self.models[voter.model]))
+            for voter in self.voters(modules)
+        ]
+        plan = Plan.of(
+            voters,
+            self.weights,
+            temperatures=self.tuned.temperatures if self.tuned else None,
+            lead=self.tuned.leads if self.tuned else None,
+            soft=self.soft,
+            # Any ballot could change which free text is nearest the others.
+            stop_early=self.stop_early and self.consensus in ("majority", "each"),
+        ).over(self.votes)
+        return replace(plan, leads=(self.lead,) * self.votes) if self.lead else plan
+
+    def follow(self, plan: Plan) -> None:
+        self.tuned, self.votes, self.weights = plan, len(plan), list(plan.weights)
+        self.lead, self.soft, self.stop_early = None, plan.soft, plan.stop_early
 
     def describe(self) -> dict[str, Any]:
         settings = {name: getattr(self, name) for name in _ALWAYS_SAVED} | {"equal": self.equal and name_of(self.equal)}
-        for name, usual in (_SAVED_IF_SET | dict.fromkeys(_PANEL)).items():
+        for name, usual in (_SAVED_IF_SET | {"weights": None}).items():
             if (value := getattr(self, name)) != usual:
-                settings[name] = [list(each) for each in value] if name == "voters" else value
+                settings[name] = value
+        if self.tuned:
+            settings |= self.tuned.dump()
         calibration = self.calibration and {
-            name: each for name, each in vars(self.calibration).items() if name != "witness"
+            name: value for name, value in vars(self.calibration).items() if name != "witness"
         }
         return settings | {"calibration": calibration}
 
@@ -133,57 +239,9 @@ class Voting(State):
         settings = {name: saved[name] for name in _ALWAYS_SAVED}
         settings |= {name: saved.get(name, usual) for name, usual in _SAVED_IF_SET.items()}
         # A plain program's file leaves the caller's panel as it is.
-        if saved.get("models") or self.voters or any(name in saved for name in _PANEL):
+        if saved.get("models") or self.tuned or "weights" in saved or "voters" in saved:
             self.models = self.models.matching(saved["models"]) if saved.get("models") else self.models
-            settings |= {name: saved.get(name) for name in _PANEL}
-            settings["voters"] = settings["voters"] and [Voter(*each) for each in settings["voters"]]
+            settings |= {"weights": saved.get("weights"), "tuned": Plan.load(saved) if saved.get("voters") else None}
         for name, value in (settings | {"tuning": saved.get("tuning")}).items():
             setattr(self, name, value)
         self.calibration = saved["calibration"] and Calibration(**saved["calibration"])
-
-
-class Seat(NamedTuple):
-    """One ballot that may be cast. Its turn picks the order, so a voter's ballots are the same in any panel."""
-
-    voter: Voter
-    turn: int  # How many its voter casts before it.
-    of: int  # How many its voter casts in all.
-    temperature: float
-
-
-class Lineup(NamedTuple):
-    seats: list[Seat]
-    rule: StopRule
-
-    def has_a_new_model_after(self, number: int) -> bool:
-        """A module may hold a model of its own, so a new one counts too."""
-        voters = [(seat.voter.module, seat.voter.model) for seat in self.seats]
-        return not set(voters) <= set(voters[: number + 1])
-
-
-def lineup_of(voting: Voting, voters: list[Voter]) -> Lineup:
-    weights, temperatures = voting.weights or [1] * len(voters), voting.temperatures or [1.0] * len(voters)
-    if not len(weights) == len(temperatures) == len(voters):
-        raise ValueError(f"weights must have one number for each of the {len(voters)} voters, not {len(weights)}.")
-    places = [number % len(voters) for number in range(voting.votes)]
-    identities = [_identity(voter, voting) for voter in voters]
-    totals, turns, seats = Counter(identities[place] for place in places), Counter[Voter](), []
-    for place in places:
-        identity = identities[place]
-        seats.append(Seat(voters[place], turns[identity], totals[identity], temperatures[place]))
-        turns[identity] += 1
-    # Any ballot could change which free text is nearest the others.
-    stop_early = voting.stop_early and voting.consensus in ("majority", "each")
-    return Lineup(seats, StopRule(tuple(float(weights[place]) for place in places), _lead(voting), stop_early))
-
-
-def _identity(voter: Voter, voting: Voting) -> Voter:
-    """One model listed twice is one voter, whose ballots must differ."""
-    return voter if voter.model is None else voter._replace(model=voting.models.index(voting.models[voter.model]))
-
-
-def _lead(voting: Voting) -> float | tuple[float | None, ...] | None:
-    """The user's lead, or else the tuner's for each ballot."""
-    if voting.lead or not voting.leads:
-        return voting.lead
-    return (*voting.leads, *[None] * voting.votes)[: voting.votes]

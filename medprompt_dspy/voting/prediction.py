@@ -1,24 +1,34 @@
-"""What a vote returns, and its card in a notebook."""
+"""What a vote returns: choosing the winner, announcing it, and its card in a notebook."""
 
 from collections.abc import Hashable
 from html import escape
 from typing import Any
 
 import dspy
+import numpy as np
 
-from medprompt_dspy.answers.identity import as_text, headline
+from medprompt_dspy.answers.identity import as_text, headline, search_text
 from medprompt_dspy.answers.kinds import kind_of
-from medprompt_dspy.answers.options import options_in
+from medprompt_dspy.answers.options import POSITIONS, options_in
+from medprompt_dspy.answers.signature import MultipleChoice
+from medprompt_dspy.calls.context import ROLLOUT, Transcript
 from medprompt_dspy.calls.replies import last_answer
-from medprompt_dspy.prompts.predictor import PredictorCall
+from medprompt_dspy.concurrency import Mode
+from medprompt_dspy.prompts.predictor import PredictorCall, Reasoner
+from medprompt_dspy.retrieval.embedding import Embedding
 from medprompt_dspy.retrieval.lookup import Sent, demos_sent
 from medprompt_dspy.support.digests import jsonable
 from medprompt_dspy.support.text import shorten
-from medprompt_dspy.voting.ballot import Ballot, Cast, NoAnswerError
+from medprompt_dspy.voting.ballot import Ballot, Cast, NoAnswerError, cast
 from medprompt_dspy.voting.fields import JudgedPrediction, judged, require_free_names
 from medprompt_dspy.voting.outputs import in_callers_letters
 from medprompt_dspy.voting.plan import Voting
 from medprompt_dspy.voting.tally import Tally
+
+_JUDGE = MultipleChoice.with_instructions(
+    "The options are separate attempts at the task in the question. Choose the one that is most likely to be right."
+)
+_LEAST_SHOWN = 0.005  # A soft vote gives every option some weight.
 
 
 class VotePrediction(JudgedPrediction):
@@ -35,10 +45,48 @@ class VotePrediction(JudgedPrediction):
 
 
 def require_an_answer(casts: list[Cast]) -> None:
-    if all(each.ballot.spoiled for each in casts):
+    ballots = [ballot for ballot, _, _ in casts]
+    if all(ballot.spoiled for ballot in ballots):
         reply = last_answer(casts[-1].transcript.replies)
         message = f"None of {len(casts)} ballots held a readable answer. {reply.trouble if reply else ''}"
-        raise NoAnswerError(message.strip(), [each.ballot for each in casts])
+        raise NoAnswerError(message.strip(), ballots)
+
+
+async def winner_of(tally: Tally, casts: list[Cast], question: dict[str, Any], voting: Voting, mode: Mode) -> Any:
+    """The heaviest answer, unless the vote has another way to pick among free texts, which seldom match."""
+    if options_in(question) or len(tally.answers) == 1 or voting.consensus in ("majority", "each"):
+        return tally.winner
+    if voting.consensus == "embedding":
+        return await mode.run(_nearest_the_others, tally, voting.embedding)
+    backer, _ = tally.backer(tally.winner)
+    return await _chosen_by_model(tally, casts[backer].transcript, question, voting.seed, mode)
+
+
+def _nearest_the_others(tally: Tally, embedding: Embedding) -> Any:
+    """The answer whose embedding is nearest the sum of all the ballots'."""
+    vectors = embedding([as_text(answer) or "-" for answer in tally.answers])
+    closeness = vectors @ (np.array(tally.totals) @ vectors)
+    return tally.answers[closeness.round(5).argmax()]
+
+
+async def _chosen_by_model(tally: Tally, ballot: Transcript, inputs: dict[str, Any], seed: int, mode: Mode) -> Any:
+    """The answer that the model of `ballot` picks. If it names none, the most frequent."""
+    judge, totals = Reasoner(_JUDGE), tally.totals
+    # The text goes where the ballots went, however their model was chosen.
+    for reply in ballot.replies:
+        judge.lm, judge.config = reply.lm, reply.client
+    question = {
+        "context": ballot.trace[-1][0].signature.instructions if ballot.trace else "",
+        "question": search_text(inputs),
+        "options": [
+            f"{as_text(answer)} (given by {weight:g} of {sum(totals):g})"
+            for answer, weight in zip(tally.answers, totals, strict=True)
+        ],
+    }
+    rollout = ROLLOUT.get().then("judge", seed, repeats_prompt=False)
+    with dspy.context(send_stream=None):
+        verdict = (await cast(judge, question, tuple(range(len(totals))), "answer", rollout, mode)).ballot
+    return tally.winner if verdict.spoiled else tally.answers[POSITIONS[verdict.vote]]
 
 
 def announce(winner: Any, tally: Tally, casts: list[Cast], question: dict[str, Any], voting: Voting) -> VotePrediction:
@@ -76,9 +124,6 @@ def announce(winner: Any, tally: Tally, casts: list[Cast], question: dict[str, A
 def _as_key(vote: Any) -> Hashable:
     plain = jsonable(vote)
     return as_text(plain) if isinstance(plain, list | dict) else plain
-
-
-_LEAST_SHOWN = 0.005  # A soft vote gives every option some weight.
 
 
 def card(prediction: dspy.Prediction) -> str:

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import wait
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import dspy
 
@@ -25,10 +26,9 @@ from medprompt_dspy.support.programs import Wrapper, innermost, question_in
 from medprompt_dspy.support.state import Setting
 from medprompt_dspy.voting.ballot import Ballot, Cast, cast, cast_once
 from medprompt_dspy.voting.calibration import Calibration, plan_digest, require_unchanged
-from medprompt_dspy.voting.consensus import chosen_by_model, nearest_the_others
 from medprompt_dspy.voting.fields import require_free_names
-from medprompt_dspy.voting.plan import Consensus, Lineup, Models, Prefer, Voter, Voting, lineup_of, paired
-from medprompt_dspy.voting.prediction import VotePrediction, announce, require_an_answer
+from medprompt_dspy.voting.plan import Consensus, Models, Plan, Prefer, Voter, Voting
+from medprompt_dspy.voting.prediction import VotePrediction, announce, require_an_answer, winner_of
 from medprompt_dspy.voting.tally import Tally
 
 _MOST_ALTERNATIVES = 20  # OpenAI's limit.
@@ -95,7 +95,7 @@ class ShuffleVote(Wrapper):
         embedder: EmbedderLike = None,
     ) -> None:
         super().__init__()
-        self.module = [adopt(each) for each in module] if isinstance(module, list | tuple) else adopt(module)
+        self.module = list(map(adopt, module)) if isinstance(module, list | tuple) else adopt(module)
         if not self.modules:
             raise ValueError("A vote needs at least one module.")
         self.voting = Voting(
@@ -113,7 +113,7 @@ class ShuffleVote(Wrapper):
             consensus=consensus,
             embedding=Embedding(embedder),
         )
-        lineup_of(self.voting, self.voters)
+        self.voting.plan(len(self.modules))  # Settings that make no plan are refused now.
         for predictor in map(innermost, self.modules):
             if isinstance(predictor, dspy.Predict):
                 require_free_names(predictor.signature.output_fields)
@@ -130,12 +130,12 @@ class ShuffleVote(Wrapper):
     def models(self, models: Sequence[dspy.BaseLM] | None) -> None:
         """A tuned plan goes with the models that it was tuned on, and so do weights that no longer fit."""
         voting, panel = self.voting, Models(models)
-        if voting.voters or len(voting.weights or ()) == len(self.voters) != max(len(panel), len(self.modules)):
+        if voting.tuned or len(voting.weights or ()) == len(self.voters) != max(len(panel), len(self.modules)):
             voting.weights = None
         # The default number of votes gives every voter a turn.
         if voting.votes == max(5, len(self.voters)):
             voting.votes = max(voting.votes, len(panel))
-        voting.models, voting.voters, voting.temperatures, voting.leads, voting.tuning = panel, None, None, None, None
+        voting.models, voting.tuned, voting.tuning = panel, None, None
 
     @property
     def embedder(self) -> EmbedderLike:
@@ -147,7 +147,12 @@ class ShuffleVote(Wrapper):
 
     @property
     def voters(self) -> list[Voter]:
-        return self.voting.voters or paired(len(self.modules), len(self.voting.models))
+        return self.voting.voters(len(self.modules))
+
+    @property
+    def plan(self) -> Plan:
+        """Who casts each ballot, what it weighs, and when to stop."""
+        return self.voting.plan(len(self.modules))
 
     @property
     def tuning(self) -> "mp.Tuning | None":
@@ -158,78 +163,141 @@ class ShuffleVote(Wrapper):
 
     def forward(self, *positional: Any, **inputs: Any) -> VotePrediction:
         self._check(inputs, positional)
-        return finish(self.vote(inputs, SYNC))
+        return finish(self._vote(inputs, SYNC))
 
     async def aforward(self, *positional: Any, **inputs: Any) -> VotePrediction:
         await ASYNC.run(self._check, inputs, positional)
-        return await self.vote(inputs, ASYNC)
+        return await self._vote(inputs, ASYNC)
 
     def __repr__(self) -> str:
         return f"ShuffleVote(votes={self.votes}, {self.module!r})"
 
     def _check(self, inputs: dict[str, Any], positional: tuple[Any, ...]) -> None:
         check_question(question_in(self, inputs, positional))
-        if self.models and (inputs.get("lm") or {bool(each.lm) for each in self.predictors()} == {True}):
+        if self.models and (inputs.get("lm") or {bool(predictor.lm) for predictor in self.predictors()} == {True}):
             raise ValueError("This vote has models= of its own, so it takes no other from lm= or set_lm.")
         if self.calibration:
             require_unchanged(self, self.calibration, inputs)
 
+    async def _vote(self, inputs: dict[str, Any], mode: Mode) -> VotePrediction:
+        if attempt := ATTEMPT.get():
+            return await self._attempt(attempt, inputs, mode)
+        question = question_in(self, inputs)
+        note(tally := Tally(question, equal=self.equal, each_label=self.consensus == "each"))
+        with dspy.context(**LOOKUPS.to({})):
+            casts = await self._cast_until_decided(tally, inputs, question, mode)
+        require_an_answer(casts)
+        winner = await winner_of(tally, casts, question, self.voting, mode)
+        prediction = announce(winner, tally, casts, question, self.voting)
+        if self.calibration:
+            prediction.confidence, prediction.abstained = self.calibration.judge(tally.margin)
+        return prediction
+
+    async def _cast_until_decided(
+        self, tally: Tally, inputs: dict[str, Any], question: dict[str, Any], mode: Mode
+    ) -> list[Cast]:
+        """Cast, count and stop. The ballots that are sure to be needed, or for speed all, are sent ahead."""
+        plan, casts = self.plan, list[Cast]()
+        orders, first_wave = orders_for(question, self.seed, shuffle=self.shuffle), tally.needed(plan)
+        first_alone = await self._first_goes_alone(plan, inputs, question, mode)
+        with _InFlight(partial(self._cast, plan, inputs, options_in(question), orders, mode), mode) as ballots:
+            while needed := tally.needed(plan):
+                number = len(casts)
+                if number or not first_alone:
+                    ballots.send(range(number + 1, len(plan) if self._preference == "speed" else number + needed))
+                try:
+                    casts.append(await ballots.receive(number))
+                except RefusedError as error:
+                    # A filter spoils only its ballot if another was readable, or another model may yet answer.
+                    if all(ballot.spoiled for ballot in tally.ballots) and not self._has_a_new_model_after(number):
+                        raise
+                    refused = Ballot(None, explain(error), None, spoiled=True, model=error.model)
+                    casts.append(Cast(refused, {}, Transcript()))
+                except Deferred as deferred:
+                    # A batch round can take a day, so the second one carries every ballot that could be needed.
+                    if number >= first_wave or deferred.is_retry:
+                        ballots.send(range(number + 1, len(plan)))
+                    raise
+                tally.add(replace(casts[-1].ballot, weight=plan.weights[number]), plan.temperatures[number])
+        return casts
+
+    async def _cast(
+        self, plan: Plan, inputs: dict[str, Any], options: list[str] | None, orders: Orders, mode: Mode, number: int
+    ) -> Cast:
+        voter, turn = plan.voters[number], plan.turn(number)
+        # A tuned voter's first ballot is the one that was measured, whether or not more follow.
+        repeats = turn >= orders.distinct or (orders.distinct == 1 and plan.repeats(voter) and not self.voting.tuned)
+        rollout = ROLLOUT.get().then("ballot", self.seed, turn, repeats_prompt=repeats)
+        rollout = rollout._replace(
+            reuses_prefix=plan.repeats(voter) and self._preference == "cost",
+            alternatives=min(_MOST_ALTERNATIVES, len(options) + 4) if options and plan.soft else 0,
+        )
+        settings = voter.settings(self.models)
+        if number:
+            settings["send_stream"] = None  # Only the first ballot streams.
+        with dspy.context(**settings):
+            order = orders[turn] if options else None
+            return await cast(self.modules[voter.module], inputs, order, self.field, rollout, mode)
+
     async def _attempt(self, attempt: Attempt, inputs: dict[str, Any], mode: Mode) -> VotePrediction:
         """A single ballot. Each attempt takes the next order, and none is the one given, where the key may be first."""
-        question, module = question_in(self, inputs), self.modules[attempt.turn % len(self.modules)]
+        question, place = question_in(self, inputs), attempt.turn % len(self.modules)
         orders = orders_for(question, attempt.seed, first_as_given=False, shuffle=self.shuffle)
         order, repeats = orders[attempt.number] if options_in(question) else None, attempt.number >= orders.distinct
         # Stored replies are found by this key.
         rollout = ROLLOUT.get().then("lesson", attempt.seed, attempt.number, False, repeats_prompt=repeats)
-        only = await cast_once(module, inputs, order, self.field, rollout, mode)
+        # A panel's demos are written by each module's first model, which a tuned plan doesn't hold back here.
+        model = next((voter.model for voter in self.voters if voter.module == place), None)
+        with dspy.context(**Voter(place, model).settings(self.models)):
+            only = await cast_once(self.modules[place], inputs, order, self.field, rollout, mode)
         note(tally := Tally(question, equal=self.equal))
         tally.add(only.ballot)
         require_an_answer([only])
         return announce(only.ballot.vote, tally, [only], question, self.voting)
 
-    async def vote(self, inputs: dict[str, Any], mode: Mode) -> VotePrediction:
-        if attempt := ATTEMPT.get():
-            return await self._attempt(attempt, inputs, mode)
-        question, voting, run = question_in(self, inputs), self.voting, RUN.get()
-        options, orders = options_in(question), orders_for(question, voting.seed, shuffle=voting.shuffle)
-        lineup, prefer = lineup_of(voting, self.voters), None if run and run.batch else voting.prefer
-        alternatives = min(_MOST_ALTERNATIVES, len(options) + 4) if options and voting.soft else 0
+    @property
+    def _preference(self) -> Prefer | None:
+        """Neither holds in a batch job, which has no prompt cache to warm and no speed to gain."""
+        run = RUN.get()
+        return None if run and run.batch else self.prefer
 
-        async def ballot(number: int) -> Cast:
-            voter, turn, of, _ = lineup.seats[number]
-            # A tuned voter's first ballot is the one that was measured, whether or not more follow.
-            repeats = turn >= orders.distinct or (orders.distinct == 1 and of > 1 and not voting.voters)
-            rollout = outer.then("ballot", voting.seed, turn, repeats_prompt=repeats)
-            rollout = rollout._replace(reuses_prefix=of > 1 and prefer == "cost", alternatives=alternatives)
-            # Only the first ballot streams.
-            with dspy.context(**voter.settings(self.models), **({"send_stream": None} if number else {})):
-                order = orders[turn] if options else None
-                return await cast(self.modules[voter.module], inputs, order, voting.field, rollout, mode)
+    async def _first_goes_alone(self, plan: Plan, inputs: dict[str, Any], question: dict[str, Any], mode: Mode) -> bool:
+        voter = plan.voters[0]
+        if not (plan.repeats(voter) and self._preference == "cost"):
+            return False
+        with dspy.context(**voter.settings(self.models)):
+            return await mode.run(_warms_a_cache, self.modules[voter.module], question, inputs.get("lm"))
 
-        outer, first = ROLLOUT.get(), lineup.seats[0]
-        tally = Tally(question, equal=voting.equal, each_label=voting.consensus == "each")
-        with dspy.context(**LOOKUPS.to({})):
-            with dspy.context(**first.voter.settings(self.models)):
-                may_warm = first.of > 1 and prefer == "cost"
-                first_alone = may_warm and await mode.run(
-                    warms_a_cache, self.modules[first.voter.module], question, inputs.get("lm")
-                )
-            casts = await hold_election(
-                ballot, tally, lineup, mode, all_at_once=prefer == "speed", first_alone=first_alone
-            )
-        require_an_answer(casts)
-        if options or len(tally.answers) == 1 or voting.consensus in ("majority", "each"):
-            winner = tally.winner
-        elif voting.consensus == "embedding":
-            winner = await mode.run(nearest_the_others, tally, voting.embedding)
-        else:
-            winner = await chosen_by_model(
-                tally, casts[tally.backer(tally.winner)[0]].transcript, question, voting.seed, mode
-            )
-        prediction = announce(winner, tally, casts, question, voting)
-        if voting.calibration:
-            prediction.confidence, prediction.abstained = voting.calibration.judge(tally.margin)
-        return prediction
+    def _has_a_new_model_after(self, number: int) -> bool:
+        """A module may hold a model of its own, so a new one counts too."""
+        voters = [(voter.module, voter.model) for voter in self.voters[: self.votes]]
+        return not set(voters) <= set(voters[: number + 1])
+
+
+class _InFlight:
+    """The ballots that were sent ahead of the one being counted, by number."""
+
+    def __init__(self, ballot: Callable[[int], Coroutine[Any, Any, Cast]], mode: Mode) -> None:
+        self._ballot, self._mode = ballot, mode
+        self._handles: dict[int, Any] = {}
+
+    def send(self, numbers: range) -> None:
+        for number in numbers:
+            if number not in self._handles:
+                self._handles[number] = self._mode.start(self._ballot(number))
+
+    async def receive(self, number: int) -> Cast:
+        return await (self._mode.join(self._handles[number]) if number in self._handles else self._ballot(number))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        if RUN.get() and self._mode is SYNC:
+            # Ballots still in flight are paid for, so they belong in this question's cost.
+            wait(self._handles.values())
+        for handle in self._handles.values():
+            self._mode.abandon(handle)
 
 
 def orders_for(question: dict[str, Any], seed: int, *, first_as_given: bool = True, shuffle: bool = True) -> Orders:
@@ -239,53 +307,7 @@ def orders_for(question: dict[str, Any], seed: int, *, first_as_given: bool = Tr
     )
 
 
-async def hold_election(
-    ballot: Callable[[int], Coroutine[Any, Any, Cast]],
-    tally: Tally,
-    lineup: Lineup,
-    mode: Mode,
-    *,
-    all_at_once: bool,
-    first_alone: bool,
-) -> list[Cast]:
-    """Cast ballots until the rule stops, keeping in flight those that are sure to be needed, or all."""
-    note(tally)
-    casts, rule = list[Cast](), lineup.rule
-    in_flight: dict[int, Any] = {}
-    first_wave, votes = tally.needed(rule), len(rule.weights)
-
-    def start(numbers: range) -> None:
-        in_flight.update({number: mode.start(ballot(number)) for number in numbers if number not in in_flight})
-
-    try:
-        while needed := tally.needed(rule):
-            now = len(casts)
-            if now or not first_alone:
-                start(range(now + 1, votes if all_at_once else now + needed))
-            try:
-                casts.append(await (mode.join(in_flight[now]) if now in in_flight else ballot(now)))
-            except RefusedError as error:
-                # A filter spoils only its ballot if another was readable, or another model may yet answer.
-                if all(each.spoiled for each in tally.ballots) and not lineup.has_a_new_model_after(now):
-                    raise
-                refused = Ballot(None, explain(error), None, spoiled=True, model=error.model)
-                casts.append(Cast(refused, {}, Transcript()))
-            except Deferred as deferred:
-                # A batch round can take a day, so the second one carries every ballot that could be needed.
-                if now >= first_wave or deferred.is_retry:
-                    start(range(now + 1, votes))
-                raise
-            tally.add(replace(casts[-1].ballot, weight=rule.weights[now]), lineup.seats[now].temperature)
-    finally:
-        if RUN.get() and mode is SYNC:
-            # Ballots still in flight are paid for, so they belong in this question's cost.
-            wait(in_flight.values())
-        for handle in in_flight.values():
-            mode.abandon(handle)
-    return casts
-
-
-def warms_a_cache(module: dspy.Module, inputs: dict[str, Any], lm: dspy.BaseLM | None) -> bool:
+def _warms_a_cache(module: dspy.Module, inputs: dict[str, Any], lm: dspy.BaseLM | None) -> bool:
     """Whether the ballots share enough for a provider to cache, so that waiting for the first one pays."""
     inner, size = module, len(search_text(inputs).encode())
     if isinstance(inner, KNNDemos):

@@ -10,6 +10,7 @@ from medprompt_dspy.answers.options import POSITIONS, options_in
 from medprompt_dspy.calls.context import note
 from medprompt_dspy.voting import counting
 from medprompt_dspy.voting.ballot import Ballot
+from medprompt_dspy.voting.plan import Plan
 
 
 class Tally:
@@ -37,12 +38,12 @@ class Tally:
         note(ballot)
         self.by_member |= self._is_a_set(ballot.vote)
 
-    def needed(self, rule: counting.StopRule) -> int:
+    def needed(self, plan: Plan) -> int:
         """The fewest further ballots after which voting could stop."""
         if self.by_member and self._has_options and not self._elected(self._weights):
             # The best-backed option will stand in, and any ballot could change which that is.
-            return min(1, len(rule.weights) - len(self.ballots))
-        return max(map(rule.sure_to_be_needed, self._races))
+            return min(1, len(plan) - len(self.ballots))
+        return max(map(plan.sure_to_be_needed, self._races))
 
     @property
     def winner(self) -> Any:
@@ -103,7 +104,7 @@ class Tally:
 
     def _columns_of(self, answer: Any) -> np.ndarray:
         """True in the column of `answer`, or of each of its members."""
-        columns = [self._column(each) for each in (answer if self.by_member else [answer])]
+        columns = [self._column(member) for member in (answer if self.by_member else [answer])]
         return np.array([column in columns for column in range(len(self.answers))], bool)
 
     def _agreeing(self, answer: Any) -> list[bool]:

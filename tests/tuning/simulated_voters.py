@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import softmax
 
-from medprompt_dspy.tuning.plans import Voter
 from medprompt_dspy.tuning.search import search
 from medprompt_dspy.tuning.table import Bought, Key, tabulate
+from medprompt_dspy.voting.plan import Voter
 
 
 class Model(NamedTuple):
@@ -27,19 +27,23 @@ class Market:
         self.gold = rng.integers(self.columns)
         width = max(options)
         signal = np.eye(width)[self.gold] * rng.gamma(4, 0.25, (questions, 1))
-        self.candidates = {Voter(name): model.ballots for name, model in models.items()}
+        self.names = list(models)
+        self.candidates = {self.voter(name): model.ballots for name, model in models.items()}
         self.ballots, self.rounds = {}, []
         for name, model in models.items():
             lasting, fresh = rng.normal(size=(questions, width)), rng.normal(size=(model.ballots, questions, width))
             logits = model.skill * signal + (1 - model.whim) ** 0.5 * lasting + model.whim**0.5 * fresh
             marks = softmax(np.where(np.arange(width) < self.columns[:, None], 4 * logits, -np.inf), -1)
-            self.ballots[Voter(name)] = [
+            self.ballots[self.voter(name)] = [
                 [
                     Bought(int(each.argmax()), each[:columns] if model.soft else None, model.price)
                     for each, columns in zip(ballot, self.columns, strict=True)
                 ]
                 for ballot in marks
             ]
+
+    def voter(self, name):
+        return Voter(model=self.names.index(name))
 
     def buy(self, wanted):
         self.rounds.append(wanted)
@@ -49,13 +53,13 @@ class Market:
         return Key(self.columns[question], [self.gold[question]])
 
     def search(self, questions, **settings):
-        return search(questions, self.candidates, self.buy, self.key, **settings)
+        return search(questions, self.candidates, self.buy, self.key, models=self.names, **settings)
 
     def sold(self):
         return [(want.voter, want.number, each) for wanted in self.rounds for want in wanted for each in want.questions]
 
     def afresh(self, plan, start):
         """A plan's accuracy and cost on the questions from `start` on."""
-        bought = {voter: [ballot[start:] for ballot in self.ballots[voter]] for voter in plan.voters}
+        bought = {voter: [ballot[start:] for ballot in self.ballots[voter]] for voter in set(plan.voters)}
         scores, costs = tabulate(bought, [self.key(each) for each in range(start, len(self.gold))]).replay(plan)
         return scores.mean(), costs.mean()

@@ -7,21 +7,27 @@ import medprompt_dspy as mp
 from evals.loopback import Fault
 from medprompt_dspy.calls.gateway import paid_run
 from medprompt_dspy.tuning.ballots import Buyer
-from medprompt_dspy.tuning.plans import Plan, Voter
 from medprompt_dspy.tuning.roster import Roster
-from medprompt_dspy.tuning.screening import Wanted
+from medprompt_dspy.tuning.screening import Purchase
 from medprompt_dspy.tuning.table import tabulate
 from medprompt_dspy.tuning.tune import checked
+from medprompt_dspy.voting.plan import Plan, Voter
 from tests.simulated import bank, compiled, medprompt
-from tests.tuning.clinic import CHEAP, STRONG, case_of, erratic, models_at, tune
+from tests.tuning.clinic import case_of, erratic, models_at, tune
 
-PLAIN, SHOWN, REASONED = Voter(CHEAP), Voter(STRONG, 1), Voter(CHEAP, 2, True)
+PLAIN, SHOWN, REASONED = Voter(0, 0, 0, False), Voter(0, 1, 1, False), Voter(0, 0, 2, True)
 PLANS = [
-    Plan.one_call(PLAIN),
-    Plan.one_call(REASONED),
-    Plan((PLAIN, SHOWN), (0.6, 1.0), True, (2.0, 1.0), (0.2, None)),
-    Plan((SHOWN, *[REASONED] * 3), (1.0, 0.45, 0.45, 0.45), True, (1.5, 3.0, 3.0, 3.0), (0.7, 0.5, None, None)),
-    Plan((PLAIN,) * 3, (1.0,) * 3, True, (1.0,) * 3),
+    Plan.of([PLAIN]),
+    Plan.of([REASONED]),
+    Plan.of((PLAIN, SHOWN), (0.6, 1.0), soft=True, temperatures=(2.0, 1.0), lead=(0.2, None)),
+    Plan.of(
+        (SHOWN, *[REASONED] * 3),
+        (1.0, 0.45, 0.45, 0.45),
+        soft=True,
+        temperatures=(1.5, 3.0, 3.0, 3.0),
+        lead=(0.7, 0.5, None, None),
+    ),
+    Plan.of([PLAIN] * 3, soft=True),
 ]
 
 
@@ -51,9 +57,9 @@ def test_a_plan_run_live_casts_the_ballots_and_answers_of_its_replay(server, sig
     counts, everything = {PLAIN: 3, SHOWN: 1, REASONED: 3}, list(range(len(items)))
     with paid_run(4, None, False, False) as run:
         buyer = Buyer(roster, items, mp.correct, run)
-        first = buyer.buy([Wanted(voter, 0, everything) for voter in counts])
+        first = buyer.buy([Purchase(voter, 0, everything) for voter in counts])
         bought = {voter: [ballot] for voter, ballot in zip(counts, first, strict=True)}
-        later = [Wanted(voter, number, everything) for voter, count in counts.items() for number in range(1, count)]
+        later = [Purchase(voter, number, everything) for voter, count in counts.items() for number in range(1, count)]
         for want, ballot in zip(later, buyer.buy(later), strict=True):
             bought[want.voter].append(ballot)
     table = tabulate(bought, list(map(buyer.key, everything)))

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from medprompt_dspy.tuning.plans import Plan, Voter
 from medprompt_dspy.tuning.search import frontier, search
 from medprompt_dspy.tuning.table import Bought, Key
 from medprompt_dspy.voting.counting import temper, winner
+from medprompt_dspy.voting.plan import Plan, Voter
 from tests.tuning.simulated_voters import Market, Model
 
 CASCADE = {"cheap": Model(2, 1, soft=True), "strong": Model(3, 20, soft=True)}
@@ -14,8 +14,8 @@ def test_a_cheap_model_takes_the_questions_it_is_sure_of():
     market = Market(CASCADE, 3000, options=(2, 4, 7))
     found = market.search(500)
     accuracy, cost = market.afresh(found.chosen.plan, 500)
-    assert found.reference.plan == Plan.one_call(Voter("strong"))
-    assert found.chosen.plan.ballots == (Voter("cheap"), Voter("strong"))
+    assert found.reference.plan == Plan.of([market.voter("strong")])
+    assert found.chosen.plan.voters == (market.voter("cheap"), market.voter("strong"))
     assert accuracy > market.afresh(found.reference.plan, 500)[0] - 0.01
     assert cost < 12
     assert found.chosen.cost == pytest.approx(cost, rel=0.25)
@@ -27,22 +27,22 @@ def test_a_plan_cast_live_scores_and_costs_what_was_reported():
     plan, results = chosen.plan, []
     for question, gold in enumerate(market.gold):
         marks, cost = [], 0
-        while plan.rule.sure_to_be_needed(marks):
-            at, voter = len(marks), plan.ballots[len(marks)]
-            vote, given, dollars = market.ballots[voter][plan.ballots[:at].count(voter)][question]
+        while plan.sure_to_be_needed(marks):
+            at, voter = len(marks), plan.voters[len(marks)]
+            vote, given, dollars = market.ballots[voter][plan.turn(at)][question]
             marks.append(temper(given, plan.temperatures[at]) if plan.soft and given is not None else np.eye(4)[vote])
             cost += dollars
         results.append((cost, winner(marks, plan.weights) == gold))
-    assert len(plan.ballots) > 1
+    assert len(plan) > 1
     assert np.mean(results, 0) == pytest.approx([chosen.cost, chosen.accuracy])
 
 
 def test_a_noisy_cheap_model_is_asked_several_times():
     market = Market({"noisy": Model(2, 1, 7, whim=1), "strong": Model(2.6, 30)}, 2000)
     plan = market.search(400).chosen.plan
-    assert plan.voters == (Voter("noisy"),)
-    assert len(plan.ballots) > 2
-    assert market.afresh(plan, 400)[0] > market.afresh(Plan.one_call(Voter("strong")), 400)[0] - 0.01
+    assert set(plan.voters) == {market.voter("noisy")}
+    assert len(plan) > 2
+    assert market.afresh(plan, 400)[0] > market.afresh(Plan.of([market.voter("strong")]), 400)[0] - 0.01
 
 
 def test_the_reference_is_kept_when_nothing_cheaper_is_as_good():
@@ -54,7 +54,7 @@ def test_the_reference_is_kept_when_nothing_cheaper_is_as_good():
 def test_a_budget_buys_the_most_accuracy_that_fits():
     market = Market(CASCADE, 2000)
     tight, loose = (market.search(400, cost_per_question=budget).chosen for budget in (1, 10))
-    assert tight.plan == Plan.one_call(Voter("cheap"))
+    assert tight.plan == Plan.of([market.voter("cheap")])
     assert loose.cost <= 10
     assert market.afresh(loose.plan, 400)[0] > market.afresh(tight.plan, 400)[0] + 0.05
 
@@ -92,26 +92,31 @@ def test_the_frontier_rises_and_a_seed_fixes_the_result():
 
 def test_among_free_models_one_call_is_enough():
     found = Market({"a": Model(3, 0, 3, 0.5), "b": Model(1, 0)}, 100).search(100)
-    assert found.chosen.plan == Plan.one_call(Voter("a"))
+    assert found.chosen.plan == Plan.of([Voter(model=0)])
 
 
 def test_free_values_gain_columns_as_answers_appear():
-    seen = [[] for _ in range(60)]
+    names, seen = ["mute", "poor", "good"], [[] for _ in range(60)]
 
     def ballot(voter, question):
-        if voter.model == "mute":
+        if names[voter.model] == "mute":
             return Bought(-1, None, 0.1)
-        answer = "right" if question % {"good": 10, "poor": 2}[voter.model] else voter.model
+        answer = "right" if question % {"good": 10, "poor": 2}[names[voter.model]] else names[voter.model]
         seen[question] += [answer] * (answer not in seen[question])
         return Bought(seen[question].index(answer), None, 1)
 
     found = search(
         60,
-        {Voter(name): 2 for name in ("mute", "poor", "good")},
+        {Voter(model=model): 2 for model in range(3)},
         lambda wanted: [[ballot(want.voter, question) for question in want.questions] for want in wanted],
         lambda question: Key(len(seen[question]), [at for at, text in enumerate(seen[question]) if text == "right"]),
+        models=names,
     )
-    assert (found.chosen.cost, found.chosen.accuracy, found.chosen.plan) == (1, 0.9, Plan.one_call(Voter("good")))
+    assert (found.chosen.cost, found.chosen.accuracy, found.chosen.plan) == (
+        1,
+        0.9,
+        Plan.of([Voter(model=names.index("good"))]),
+    )
 
 
 @pytest.mark.parametrize(("vote", "key", "accuracy"), [(-1, Key(0, []), 0), (2, Key(3, [0, 2]), 1), (0, Key(1, []), 0)])
@@ -119,4 +124,4 @@ def test_a_voter_that_always_does_the_same_is_scored_by_the_key(vote, key, accur
     def buy(wanted):
         return [[Bought(vote, None, 1)] * len(want.questions) for want in wanted]
 
-    assert search(10, {Voter("only"): 3}, buy, lambda _: key).chosen.accuracy == accuracy
+    assert search(10, {Voter(model=0): 3}, buy, lambda _: key, models=["only"]).chosen.accuracy == accuracy

@@ -4,9 +4,14 @@ from itertools import product
 import numpy as np
 import pytest
 
-from medprompt_dspy.voting.counting import StopRule, margin, spread, temper, winner
+from medprompt_dspy.voting.counting import margin, spread, temper, winner
+from medprompt_dspy.voting.plan import Plan, Voter
 
 VOTES = ("A", "B", "C", None)
+
+
+def plan_of(weights, lead=None, stop_early=True):
+    return Plan.of([Voter()] * len(weights), weights, lead=lead, stop_early=stop_early)
 
 
 def marks_of(votes, answers="ABCD"):
@@ -36,7 +41,7 @@ def random_votes(seed, questions=60):
 
 @pytest.mark.parametrize("total", range(1, 7))
 def test_the_exact_stop_comes_just_when_the_winner_cannot_change(total):
-    rule = StopRule((1,) * total)
+    rule = plan_of((1,) * total)
     for size in range(total + 1):
         for cast in product(VOTES, repeat=size):
             outcomes = {most_frequent([*cast, *rest]) for rest in product((*VOTES, "D"), repeat=total - size)}
@@ -47,11 +52,11 @@ def test_the_exact_stop_comes_just_when_the_winner_cannot_change(total):
 @pytest.mark.parametrize(
     "rule",
     [
-        StopRule((1,) * 5),
-        StopRule((1,) * 6, lead=2),
-        StopRule((1,) * 5, lead=3, stop_early=False),
-        StopRule((0.1, 0.2, 0.3, 0.1, 0.5), lead=0.4),
-        StopRule((1, 1, 2, 1, 3), lead=(None, 2, 4, 1, None)),
+        plan_of((1,) * 5),
+        plan_of((1,) * 6, lead=2),
+        plan_of((1,) * 5, lead=3, stop_early=False),
+        plan_of((0.1, 0.2, 0.3, 0.1, 0.5), lead=0.4),
+        plan_of((1, 1, 2, 1, 3), lead=(None, 2, 4, 1, None)),
     ],
 )
 def test_the_ballots_called_sure_are_the_fewest_that_any_vote_needs(rule):
@@ -66,22 +71,22 @@ def test_the_ballots_called_sure_are_the_fewest_that_any_vote_needs(rule):
 @pytest.mark.parametrize("seed", range(20))
 def test_the_exact_stop_never_changes_an_answer(seed):
     weights, marks = random_votes(seed, questions=2000)
-    full = StopRule(weights, stop_early=False).replay(marks)
+    full = plan_of(weights, stop_early=False).replay(marks)
     assert (full.counted == len(weights)).all()
-    assert (StopRule(weights).replay(marks).winner == full.winner).all()
+    assert (plan_of(weights).replay(marks).winner == full.winner).all()
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_replay_matches_the_live_vote(seed):
     weights, marks = random_votes(seed)
     leads = (None, 0.2, 0.7, None, 0.1, 1)[: len(weights)]
-    for rule in StopRule(weights), StopRule(weights, leads), StopRule(weights, 0.5, stop_early=False):
+    for rule in plan_of(weights), plan_of(weights, leads), plan_of(weights, 0.5, stop_early=False):
         assert np.allclose(np.transpose(rule.replay(marks)), [live(rule, each) for each in marks])
 
 
 def test_a_replay_takes_any_batch_axes():
     weights, marks = random_votes(1)
-    rule = StopRule(weights)
+    rule = plan_of(weights)
     assert (rule.replay(marks.reshape(6, 10, -1, 3)).winner.ravel() == rule.replay(marks).winner).all()
     assert rule.replay(marks[0]).winner == rule.replay(marks).winner[0]
 
@@ -93,17 +98,17 @@ def test_a_tie_goes_to_the_answer_voted_first():
 
 
 def test_a_lead_stops_sooner():
-    rule = StopRule((1,) * 9, lead=2)
+    rule = plan_of((1,) * 9, lead=2)
     assert [rule.sure_to_be_needed(marks_of(cast)) for cast in ("", "AA", "AB", "ABA", "ABAA")] == [2, 0, 2, 1, 0]
 
 
 def test_an_answer_not_yet_named_may_still_win():
-    assert StopRule((1, 2)).sure_to_be_needed([[1.0]]) == 1
+    assert plan_of((1, 2)).sure_to_be_needed([[1.0]]) == 1
 
 
 def test_spoiled_ballots_have_no_winner_but_count_as_cast():
     assert (winner([]), winner([[], []]), margin([])) == (-1, -1, 0)
-    assert StopRule((1, 1, 1)).sure_to_be_needed([]) == 2
+    assert plan_of((1, 1, 1)).sure_to_be_needed([]) == 2
     assert margin(marks_of(["A", None, "B"]), (3, 4, 1, 9)) == 0.25
 
 
@@ -131,7 +136,7 @@ def test_an_unsure_choice_is_not_outvoted_by_answers_with_no_probability():
 )
 def test_a_senseless_rule_is_refused(settings):
     with pytest.raises(ValueError, match=r"weight|lead"):
-        StopRule(*settings)
+        plan_of(*settings)
 
 
 def test_a_temperature_softens_only_soft_ballots():

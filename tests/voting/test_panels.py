@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import medprompt_dspy as mp
 from evals.loopback import Fault
-from medprompt_dspy.voting.counting import StopRule
-from medprompt_dspy.voting.plan import Voter
+from medprompt_dspy.calls.context import ATTEMPT, Attempt
+from medprompt_dspy.voting.plan import Plan, Voter
 from medprompt_dspy.voting.tally import Tally
 from tests.conftest import KEY, lm_at
 from tests.simulated import ASKED, bank, compiled, knows, medprompt, question, refuses_logprobs, right_letter
@@ -103,7 +103,7 @@ def test_modules_vote_in_turn_each_with_its_own_pool(server):
 
 def test_a_voter_may_use_fewer_demos_and_no_reasoning(server, models):
     program = compiled(medprompt(models=models[::-1], votes=2, stop_early=False))
-    program.voting.voters = [Voter(0, 1, 0, False), Voter(0, 0, 2, True)]
+    program.voting.follow(Plan.of([Voter(0, 1, 0, False), Voter(0, 0, 2, True)], stop_early=False))
     program.save("saved.json")
     loaded = medprompt(models=models)
     loaded.load("saved.json")
@@ -177,7 +177,7 @@ def test_the_exact_stop_never_changes_an_answer(seed, kind):
 
     ballots = list(map(ballot, weights))
     early, full = (Tally({"options": list("xyz")}) for _ in range(2))
-    while early.needed(StopRule(weights)):
+    while early.needed(Plan.of([Voter()] * len(weights), weights)):
         early.add(ballots[len(early.ballots)])
     for each in ballots:
         full.add(each)
@@ -223,3 +223,21 @@ def test_the_card_of_a_soft_vote_shows_what_has_weight(server):
     server.model = confident(2 / 3)
     card = medprompt(k=0, soft=True, votes=1)(**ASKED)._repr_html_()
     assert f">{RIGHT}: 0.67, A: 0.33<" in card and "67% sure" in card
+
+
+def test_an_attempt_goes_to_its_modules_model(server, models):
+    vote = mp.ShuffleVote([dspy.Predict(mp.MultipleChoice)] * len(models), models=models)
+    for turn, lm in enumerate(models):
+        with dspy.context(**ATTEMPT.to(Attempt(seed=0, number=0, turn=turn))):
+            assert [ballot.model for ballot in vote(**ASKED).ballots] == [lm.model]
+
+
+def test_a_users_settings_overrule_a_tuned_plan(models):
+    program, voters = medprompt(models=models), (Voter(0, 0), Voter(0, 1))
+    tuned = Plan.of(voters, (0.5, 1), temperatures=(2, 3), lead=(0.4, None), soft=True)
+    program.voting.follow(tuned)
+    assert program.plan == tuned
+    program.votes, program.weights = 3, [1, 2]
+    assert program.plan == Plan((*voters, voters[0]), (1, 2, 1), (2, 3, 2), (0.4, None, None), True, True)
+    program.lead = 2
+    assert program.plan.leads == (2, 2, 2)
