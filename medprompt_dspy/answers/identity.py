@@ -1,4 +1,4 @@
-"""When two questions are the same one, or nearly so."""
+"""A question's text, and when two questions are the same one or nearly so."""
 
 import json
 import re
@@ -13,6 +13,60 @@ from medprompt_dspy.answers.options import options_in
 from medprompt_dspy.support.digests import digest, jsonable
 from medprompt_dspy.support.pictures import is_picture_field, picture_name, pictures_in
 from medprompt_dspy.support.text import one_line
+
+_Inputs = Mapping[str, Any]
+
+HAN_OR_KANA = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]")
+_OVERLAP = 0.8
+_PUNCTUATION_AS_SPACES = bytes.maketrans(string.punctuation.encode(), b" " * len(string.punctuation))
+
+
+def stem_key(inputs: _Inputs) -> str:
+    """The same for one question whatever its case, spacing or options."""
+    stem = {
+        name: fold(as_text(value))
+        for name, value in inputs.items()
+        if name != "options" and not (name == "images" and value == [])
+    }
+    stem = {name: text for name, text in stem.items() if text}
+    return digest(stem or _option_set(inputs))
+
+
+def copy_key(inputs: _Inputs) -> str:
+    """The same for copies of one question: its text, its context and its set of options."""
+    return digest(stem_key(inputs), _option_set(inputs))[:16]
+
+
+def near_copies(questions: Sequence[_Inputs], others: Iterable[_Inputs]) -> Iterator[tuple[int, int]]:
+    """The places of each question and each other one that share their pictures and most of their word pairs."""
+    own, holders = list(map(_word_pairs, questions)), defaultdict(list)
+    for place, pairs in enumerate(own):
+        # A near copy lacks at most a fifth of the pairs, so it has one of these. Long pairs are the rare ones.
+        for pair in sorted(pairs, key=lambda pair: len(pair[0] + pair[1]))[int(_OVERLAP * len(pairs)) - 1 :]:
+            holders[pair].append(place)
+    for number, other in enumerate(others):
+        pairs = _word_pairs(other)
+        for place in sorted({place for pair in pairs & holders.keys() for place in holders[pair]}):
+            shared = len(own[place] & pairs)
+            is_alike = shared >= _OVERLAP * (len(own[place]) + len(pairs) - shared)
+            if is_alike and pictures_in([*other.values()]) == pictures_in([*questions[place].values()]):
+                yield place, number
+
+
+def search_text(inputs: _Inputs, fields: Sequence[str] | None = None) -> str:
+    """What is embedded: the text fields, the same whatever the order of the options or of the arguments."""
+    names = sorted(inputs if fields is None else fields, key=lambda name: (name == "options", name))
+    parts = (
+        "\n".join(sorted(map(one_line, inputs[name]))) if name == "options" else as_text(inputs.get(name))
+        for name in names
+        if name == "options" or not is_picture_field(name, inputs.get(name))
+    )
+    return "\n".join(part for part in parts if part)
+
+
+def headline(inputs: _Inputs) -> str:
+    """The text by which a person would know the question."""
+    return as_text(inputs.get("question")) or search_text(inputs)
 
 
 def as_text(value: Any) -> str:
@@ -29,66 +83,13 @@ def fold(text: str) -> str:
     return "".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
-def stem_key(inputs: Mapping[str, Any]) -> str:
-    """The same for one question whatever its case, spacing or options."""
-    stem = {
-        name: fold(as_text(value))
-        for name, value in inputs.items()
-        if name != "options" and not (name == "images" and value == [])
-    }
-    stem = {name: text for name, text in stem.items() if text}
-    return digest(stem or _option_set(inputs))
-
-
-def copy_key(inputs: Mapping[str, Any]) -> str:
-    """The same for copies of one question: its text, its context and its set of options."""
-    return digest(stem_key(inputs), _option_set(inputs))[:16]
-
-
-def _option_set(inputs: Mapping[str, Any]) -> list[str]:
+def _option_set(inputs: _Inputs) -> list[str]:
     return sorted(map(fold, options_in(inputs) or ()))
 
 
-def search_text(inputs: Mapping[str, Any], fields: Sequence[str] | None = None) -> str:
-    """What is embedded: the text fields, the same whatever the order of the options or of the arguments."""
-    names = sorted(inputs if fields is None else fields, key=lambda name: (name == "options", name))
-    parts = (
-        "\n".join(sorted(map(one_line, inputs[name]))) if name == "options" else as_text(inputs.get(name))
-        for name in names
-        if name == "options" or not is_picture_field(name, inputs.get(name))
-    )
-    return "\n".join(part for part in parts if part)
-
-
-def headline(inputs: Mapping[str, Any]) -> str:
-    """The text by which a person would know the question."""
-    return as_text(inputs.get("question")) or search_text(inputs)
-
-
-Inputs = Mapping[str, Any]
-_OVERLAP = 0.8
-_UNSPACED = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]")  # Chinese and Japanese: each character counts as a word.
-_PUNCTUATION_AS_SPACES = bytes.maketrans(string.punctuation.encode(), b" " * len(string.punctuation))
-
-
-def near_copies(questions: Sequence[Inputs], others: Iterable[Inputs]) -> Iterator[tuple[int, int]]:
-    """The places of each question and each other one that share their pictures and most of their word pairs."""
-    own, holders = list(map(_word_pairs, questions)), defaultdict(list)
-    for place, pairs in enumerate(own):
-        # A near copy lacks at most a fifth of the pairs, so it has one of these. Long pairs are the rare ones.
-        for pair in sorted(pairs, key=lambda pair: len(pair[0] + pair[1]))[int(_OVERLAP * len(pairs)) - 1 :]:
-            holders[pair].append(place)
-    for number, other in enumerate(others):
-        pairs = _word_pairs(other)
-        for place in sorted({place for pair in pairs & holders.keys() for place in holders[pair]}):
-            shared = len(own[place] & pairs)
-            is_alike = shared >= _OVERLAP * (len(own[place]) + len(pairs) - shared)
-            if is_alike and pictures_in([*other.values()]) == pictures_in([*questions[place].values()]):
-                yield place, number
-
-
-def _word_pairs(inputs: Inputs) -> set[tuple[bytes, bytes]]:
+def _word_pairs(inputs: _Inputs) -> set[tuple[bytes, bytes]]:
     text = search_text(inputs)
-    spaced = text if text.isascii() else _UNSPACED.sub(r" \g<0> ", text)
+    # In Chinese and Japanese, each character counts as a word.
+    spaced = text if text.isascii() else HAN_OR_KANA.sub(r" \g<0> ", text)
     words = spaced.casefold().encode().translate(_PUNCTUATION_AS_SPACES).split()
     return set(zip([b"", *words], words, strict=False))

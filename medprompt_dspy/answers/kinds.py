@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import dspy
 
 from medprompt_dspy.answers.identity import as_text, search_text
-from medprompt_dspy.answers.options import LETTERS, POSITIONS, label_position, options_in, text_positions
+from medprompt_dspy.answers.options import LETTERS, POSITIONS, is_letter, label_position, options_in, text_positions
 from medprompt_dspy.answers.orders import Order
 from medprompt_dspy.answers.reading import read_answer, read_answers
 from medprompt_dspy.answers.signature import is_multiple_choice, selects_all
@@ -22,39 +22,6 @@ from medprompt_dspy.support.text import one_line
 _NUMBER = re.compile(r"[-+]?(?:[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?|\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d{1,3})?", re.ASCII)
 _TRUTH = {"true": True, "yes": True, "false": False, "no": False}
 _LONGEST_NUMBER = 400
-
-
-def same_value(first: Any, second: Any) -> bool:
-    """Equal but for case, spacing, quotes, a closing full stop, or the way a number is written."""
-    return canonical(first) == canonical(second)
-
-
-def canonical(value: Any) -> Hashable:
-    if isinstance(value, set | frozenset):
-        return frozenset(map(canonical, value))
-    value = jsonable(value)
-    if isinstance(value, dict):
-        return frozenset((key, canonical(item)) for key, item in value.items())
-    if isinstance(value, list):
-        return tuple(map(canonical, value))
-    return None if value is None else _canonical_text(str(value))
-
-
-def _canonical_text(text: str) -> Hashable:
-    text = one_line(unicodedata.normalize("NFC", text))
-    if text.startswith(("[", "{")):
-        try:
-            return canonical(json.loads(text))
-        except (ValueError, RecursionError):
-            pass
-    text = text.casefold().replace("−", "-").replace("_", " ")
-    text = text.rstrip(".。").strip("\"'`*“”‘’ ").rstrip(".。") or text
-    number = text.replace("$", "")
-    if len(number) <= _LONGEST_NUMBER and _NUMBER.fullmatch(number):
-        return Decimal(number.replace(",", ""))
-    # Tagged, because Python holds True equal to 1.
-    return ("truth", _TRUTH[text]) if text in _TRUTH else text
-
 
 SEVERAL = list | tuple | set | frozenset
 Equal = Callable[[Any, Any], bool]
@@ -88,7 +55,7 @@ class OneOption:
 
     def read(self, reply: Any, *, truncated: bool = False) -> Any:
         text = "" if reply is None else str(reply)
-        if self._is_letter(text) and not truncated:
+        if is_letter(text, len(self.options)) and not truncated:
             return text
         position = read_answer(text, self.options, truncated=truncated, question=stem_of(self.inputs))
         return None if position is None else LETTERS[position]
@@ -98,7 +65,7 @@ class OneOption:
             if len(label) != 1:
                 raise ValueError(f"The answer {label!r} names several options: use the signature mp.SelectAll.")
             (label,) = label
-        return label if self._is_letter(label) else LETTERS[label_position(label, self.options)]
+        return label if is_letter(label, len(self.options)) else LETTERS[label_position(label, self.options)]
 
     def shown(self, answer: Any) -> str:
         return f"[{answer}]"
@@ -112,16 +79,13 @@ class OneOption:
     def same(self, first: Any, second: Any) -> bool:
         return bool(first == second)
 
-    def _is_letter(self, value: Any) -> bool:
-        return type(value) is str and POSITIONS.get(value, len(self.options)) < len(self.options)
-
 
 class SeveralOptions(OneOption):
     """A sorted list of letters."""
 
     def read(self, reply: Any, *, truncated: bool = False) -> Any:
         if isinstance(reply, SEVERAL):
-            parts = [self.read(str(each)) for each in reply]
+            parts = [self.read(str(part)) for part in reply]
             return self._sorted(letter for part in parts for letter in part) if parts and all(parts) else None
         text = "" if reply is None else str(reply)
         positions = read_answers(text, self.options, truncated=truncated, question=stem_of(self.inputs))
@@ -148,7 +112,8 @@ class SeveralOptions(OneOption):
         if text_positions(label, self.options):
             return [label]
         letters = re.sub(r"\band\b|[\s,;&'\"\[\]]", "", label)
-        if len(self.options) <= 26 and all(map(self._is_letter, letters)) and len(set(letters)) == len(letters):
+        are_letters = all(is_letter(letter, len(self.options)) for letter in letters)
+        if len(self.options) <= 26 and are_letters and len(set(letters)) == len(letters):
             return list(letters)
         return re.split("[,;]", label)
 
@@ -195,7 +160,7 @@ def kind_for(signature: type[dspy.Signature], inputs: Mapping[str, Any]) -> Answ
 
 def kind_in(program: dspy.Module, inputs: Mapping[str, Any], label: Any) -> AnswerKind:
     """The kind by which a program's label is read."""
-    several = any(selects_all(each.signature) for each in find(program, dspy.Predict).values())
+    several = any(selects_all(predictor.signature) for predictor in find(program, dspy.Predict).values())
     return kind_of(inputs, [] if several else label)
 
 
@@ -210,3 +175,35 @@ def place_among(answers: list[Any], answer: Any, same: Equal) -> int:
             return place
     answers.append(answer)
     return len(answers) - 1
+
+
+def same_value(first: Any, second: Any) -> bool:
+    """Equal but for case, spacing, quotes, a closing full stop, or the way a number is written."""
+    return canonical(first) == canonical(second)
+
+
+def canonical(value: Any) -> Hashable:
+    if isinstance(value, set | frozenset):
+        return frozenset(map(canonical, value))
+    value = jsonable(value)
+    if isinstance(value, dict):
+        return frozenset((key, canonical(item)) for key, item in value.items())
+    if isinstance(value, list):
+        return tuple(map(canonical, value))
+    return None if value is None else _canonical_text(str(value))
+
+
+def _canonical_text(text: str) -> Hashable:
+    text = one_line(unicodedata.normalize("NFC", text))
+    if text.startswith(("[", "{")):
+        try:
+            return canonical(json.loads(text))
+        except (ValueError, RecursionError):
+            pass
+    text = text.casefold().replace("−", "-").replace("_", " ")
+    text = text.rstrip(".。").strip("\"'`*“”‘’ ").rstrip(".。") or text
+    number = text.replace("$", "")
+    if len(number) <= _LONGEST_NUMBER and _NUMBER.fullmatch(number):
+        return Decimal(number.replace(",", ""))
+    # Tagged, because Python holds True equal to 1.
+    return ("truth", _TRUTH[text]) if text in _TRUTH else text

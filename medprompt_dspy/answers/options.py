@@ -13,6 +13,24 @@ from medprompt_dspy.support.text import one_line, shorten, well_formed
 LETTERS = tuple(first + second for first in ("", *ascii_uppercase) for second in ascii_uppercase)[:MAX_OPTIONS]
 POSITIONS = {letter: position for position, letter in enumerate(LETTERS)}
 
+_LABEL = r"[(\[（]?([A-Za-z])([)\]）]\.?|[、．]|[.:：](?=\s|[^\x00-\x7f])|\s[-–](?=\s))\s*"
+_PREFIX = re.compile(rf"\s*{_LABEL}(?=\S)")
+_ITEM = re.compile(rf"[\s,;.|，；。*•-]{{0,20}}{_LABEL}")
+_FIRST_ITEM = re.compile(r"(?:^[-*•] )?[(\[（]?(?<![A-Za-z0-9])[Aa](?:[)\]）、．.:：]| [-–] )", re.MULTILINE)
+_LIST_END = re.compile(r"[ \t.;。]*(?:[\r\n]|\Z)")
+_HEADING = re.compile(
+    r"(?:^|(?<=[.?!:。？]))[ \t*#]*(?:(?:answer |possible )?(?:choices|options|answers)|op[cç](?:iones|ões)"
+    r"|alternativ[ae]s|optionen|antworten|choix|选项|選択肢)[*]*\s?[:：][*]*\Z",
+    re.IGNORECASE | re.MULTILINE,
+)
+_SPECIES = re.compile(r"\s*[A-Z]\. [a-z]{3,}\b")
+_LONE_CAPITAL = re.compile(r"(?<![A-Za-z0-9])[A-Z](?![A-Za-z0-9])")
+_LABEL_IN_STEM = re.compile(r"([A-Za-z])(?<![A-Za-z0-9°'’/-].)[)\]）、．.:：]\s*")
+_SECOND_LABEL = re.compile(r"[Bb](?<![A-Za-z0-9].)[)\]）、．.:：]")
+_OPTION_WORDS = ("option", "choice", "answer", "opción", "opção", "alternativa", "antwort", "réponse", "选项", "選択肢")
+_REFERENCE = re.compile(rf"(?i:{'|'.join(_OPTION_WORDS)})s? ?[(\[]?([A-Z])(?![A-Za-z0-9-])")
+_LISTS_TRIED = 20
+
 
 class Lettered(list[str]):
     """Options that are a list to a program, and lines of `A. text` to every DSPy adapter."""
@@ -52,6 +70,11 @@ def check_question(inputs: Mapping[str, Any]) -> None:
         raise ValueError(f"The question has {size:,} characters, over the limit of {MAX_QUESTION_CHARS:,}.")
 
 
+def is_letter(value: Any, count: int) -> bool:
+    """Whether `value` is exactly the letter of one of `count` options."""
+    return type(value) is str and POSITIONS.get(value, count) < count
+
+
 def letter_position(text: str, options: Sequence[str]) -> int | None:
     position = POSITIONS.get(text.strip().upper(), MAX_OPTIONS)
     return position if position < len(options) else None
@@ -76,25 +99,6 @@ def label_position(label: Any, options: Sequence[str]) -> int:
     return by_text[0]
 
 
-_LABEL = r"[(\[（]?([A-Za-z])([)\]）]\.?|[、．]|[.:：](?=\s|[^\x00-\x7f])|\s[-–](?=\s))\s*"
-_PREFIX = re.compile(rf"\s*{_LABEL}(?=\S)")
-_ITEM = re.compile(rf"[\s,;.|，；。*•-]{{0,20}}{_LABEL}")
-_FIRST_ITEM = re.compile(r"(?:^[-*•] )?[(\[（]?(?<![A-Za-z0-9])[Aa](?:[)\]）、．.:：]| [-–] )", re.MULTILINE)
-_LIST_END = re.compile(r"[ \t.;。]*(?:[\r\n]|\Z)")
-_HEADING = re.compile(
-    r"(?:^|(?<=[.?!:。？]))[ \t*#]*(?:(?:answer |possible )?(?:choices|options|answers)|op[cç](?:iones|ões)"
-    r"|alternativ[ae]s|optionen|antworten|choix|选项|選択肢)[*]*\s?[:：][*]*\Z",
-    re.IGNORECASE | re.MULTILINE,
-)
-_SPECIES = re.compile(r"\s*[A-Z]\. [a-z]{3,}\b")
-_LONE_CAPITAL = re.compile(r"(?<![A-Za-z0-9])[A-Z](?![A-Za-z0-9])")
-_LABEL_IN_STEM = re.compile(r"([A-Za-z])(?<![A-Za-z0-9°'’/-].)[)\]）、．.:：]\s*")
-_SECOND_LABEL = re.compile(r"[Bb](?<![A-Za-z0-9].)[)\]）、．.:：]")
-_OPTION_WORDS = ("option", "choice", "answer", "opción", "opção", "alternativa", "antwort", "réponse", "选项", "選択肢")
-_REFERENCE = re.compile(rf"(?i:{'|'.join(_OPTION_WORDS)})s? ?[(\[]?([A-Z])(?![A-Za-z0-9-])")
-_LISTS_TRIED = 20
-
-
 def without_repeated_options(stem: str, options: Sequence[str]) -> str:
     """The stem without a lettered list of these same options, nor its heading. Any other stem is left as it is."""
     if len(options) < 2 or not all(word in stem for option in options for word in option.split()[-1:]):
@@ -106,6 +110,24 @@ def without_repeated_options(stem: str, options: Sequence[str]) -> str:
             before = before[: heading.start()].rstrip() if heading else before
             return f"{before}\n{stem[end:].strip()}".strip() or stem
     return stem
+
+
+def without_prefixes(options: Sequence[str]) -> list[str]:
+    """The options without "A)" and the like, unless those letters may be part of what the options say."""
+    prefixes = _prefixes(options)
+    texts = [option[prefixes[at].end() :] if at in prefixes else option for at, option in enumerate(options)]
+    return texts if prefixes and _are_labels(prefixes, options, texts) else list(options)
+
+
+def without_labels(options: Sequence[str]) -> Sequence[str]:
+    """As `without_prefixes`, but only if every option has one: a few may be the initials of names."""
+    all_labelled = all(map(_PREFIX.match, options)) and len(_prefixes(options)) == len(options)
+    return without_prefixes(options) if all_labelled else options
+
+
+def carries_letters(stem: str, options: Sequence[str]) -> bool:
+    """Whether the stem or the options hold letters that are true only of the order given."""
+    return _has_prefixes(options) or _lists_options(stem, options) or _refers_to_an_option(stem, options)
 
 
 def _end_of_list(stem: str, at: int, options: Sequence[str]) -> int | None:
@@ -123,19 +145,6 @@ def _end_of_list(stem: str, at: int, options: Sequence[str]) -> int | None:
             at += len(word)
     end = _LIST_END.match(stem, at)
     return end.end() if end and not _ITEM.match(stem, at) else None
-
-
-def without_prefixes(options: Sequence[str]) -> list[str]:
-    """The options without "A)" and the like, unless those letters may be part of what the options say."""
-    prefixes = _prefixes(options)
-    texts = [option[prefixes[at].end() :] if at in prefixes else option for at, option in enumerate(options)]
-    return texts if prefixes and _are_labels(prefixes, options, texts) else list(options)
-
-
-def without_labels(options: Sequence[str]) -> Sequence[str]:
-    """As `without_prefixes`, but only if every option has one: a few may be the initials of names."""
-    all_labelled = all(map(_PREFIX.match, options)) and len(_prefixes(options)) == len(options)
-    return without_prefixes(options) if all_labelled else options
 
 
 def _prefixes(options: Sequence[str]) -> dict[int, re.Match[str]]:
@@ -164,11 +173,6 @@ def _are_labels(prefixes: dict[int, re.Match[str]], options: Sequence[str], text
     return all(prefix[2][0] in ")]）、．" for prefix in prefixes.values())
 
 
-def carries_letters(stem: str, options: Sequence[str]) -> bool:
-    """Whether the stem or the options hold letters that are true only of the order given."""
-    return _has_prefixes(options) or _lists_options(stem, options) or _refers_to_an_option(stem, options)
-
-
 def _has_prefixes(options: Sequence[str]) -> bool:
     prefixes = _prefixes(options)
     if not prefixes or len({prefix[1] for prefix in prefixes.values()}) < len(prefixes):
@@ -178,8 +182,8 @@ def _has_prefixes(options: Sequence[str]) -> bool:
     labelled = any(
         prefixes[at][2].strip() not in "-–" and not _SPECIES.match(options[at].capitalize()) for at in in_place
     )
-    labelled |= 2 * len(in_place) > len(options)
-    return labelled or len(prefixes) == len(options) or without_prefixes(options) != list(options)
+    most_in_place = 2 * len(in_place) > len(options)
+    return labelled or most_in_place or len(prefixes) == len(options) or without_prefixes(options) != list(options)
 
 
 def _lists_options(stem: str, options: Sequence[str]) -> bool:

@@ -11,8 +11,10 @@ import tomllib
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
+from functools import cache
 from importlib.resources import files
 
+from medprompt_dspy.answers.identity import HAN_OR_KANA
 from medprompt_dspy.answers.options import carries_letters, letter_position
 from medprompt_dspy.support.text import one_line
 
@@ -20,52 +22,10 @@ _KNOWN = tomllib.loads(files(__package__).joinpath("languages.toml").read_text(e
 _WORDS = {name: frozenset(language["words"].split()) for name, language in _KNOWN.items()}
 # A lone Greek letter is a symbol in any language.
 _WORD = re.compile(r"[^\W\d_α-ωµºª]{2,}|[α-ω]{3,}")
-_HAN_OR_KANA = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]")
 _ENGLISH_SPELLING = re.compile(r"[tpw]h|c[olrtu]|ou|ea|tion|[^aeioun ]y|(?:ing|ed|ive|al|ic|ure|ine|ate|[^aiou ]s)\b")
 _SAMPLED_CHARS = 160
 _WORDS_OF_A_SENTENCE = 4
 
-
-class Language(Enum):
-    ENGLISH = auto()
-    OTHER = auto()  # Another that we know, or too few words to tell.
-    UNKNOWN = auto()
-
-
-def language_of(stem: str, options: Sequence[str]) -> Language:
-    """Judged by common words against words with foreign letters. The options come in lower case."""
-    asked = unicodedata.normalize("NFKC", stem[-_SAMPLED_CHARS:]).lower()
-    sample = f"{asked} {' '.join(options)[-_SAMPLED_CHARS:]}"
-    if sample.isascii() and len(_WORDS["english"].intersection(asked.split()) - _WORDS["dutch"]) > 1:
-        return Language.ENGLISH
-    if _HAN_OR_KANA.search(sample):
-        return Language.OTHER
-    words = set(_WORD.findall(sample))
-    likeliest = max(_WORDS, key=lambda name: len(words & _WORDS[name]))
-    common = len(words & _WORDS[likeliest])
-    strange = sum(
-        not all(c.isascii() or c in _KNOWN[likeliest]["letters"] for c in w) for w in words if not w.isascii()
-    )
-    if likeliest == "english" and common > strange:
-        return Language.ENGLISH
-    # Languages share their short words, so one alone proves nothing.
-    if common > strange + 1:
-        return Language.OTHER
-    # Many an English stem is only a few nouns, which their spelling gives away.
-    is_foreign = len(_WORD.findall(asked)) >= _WORDS_OF_A_SENTENCE and len(set(_ENGLISH_SPELLING.findall(sample))) < 2
-    return Language.UNKNOWN if strange or is_foreign else Language.OTHER
-
-
-def phrases(kind: str) -> Callable[[str], object]:
-    """A test for every language's `pins` or `locks`. Trying those that open an option only there is much faster."""
-    patterns = [pattern for language in _KNOWN.values() for pattern in language[kind]]
-    opening = re.compile("|".join(pattern for pattern in patterns if pattern.startswith("^")))
-    word = re.compile(r"\b(?:" + "|".join(pattern[2:] for pattern in patterns if pattern.startswith(r"\b")) + ")")
-    script = re.compile("|".join(pattern for pattern in patterns if not pattern.startswith(("^", r"\b"))))
-    return lambda text: opening.match(text) or word.search(text) or (not text.isascii() and script.search(text))
-
-
-_pins, _locks = phrases("pins"), phrases("locks")
 _A_PAIR_ABOVE = re.compile(r"^(?:both|either|neither)\b.{0,12}\babove\b|以上[二两]|^amb[oa]s\b.{0,12}anteriores")
 
 _LETTER = r"[(\['\"]?(?<![a-z0-9])[a-z](?![a-z0-9])[)\]'\"]?"
@@ -95,40 +55,6 @@ _NAMES_NUMBERS = re.compile(
 )
 _NUMBER_LIST = re.compile(rf"^{_NUMBER}(?: ?(?:,|and|&|\+) ?{_NUMBER}){{1,3}}{_TRAIL}{{0,3}}\W*$")
 _RULED_CHARS = 300
-
-
-def free_positions(options: Sequence[str], *, stem: str = "") -> list[int]:
-    """The positions whose options may trade places: none, if an option or the stem names options by letter."""
-    texts = [one_line(unicodedata.normalize("NFKC", option[:_RULED_CHARS])).casefold() for option in options]
-    language = language_of(stem, texts)
-    english = language is Language.ENGLISH
-    names_others = any(_names_others(text, options, english) for text in texts)
-    if names_others or _counts_the_others(texts, english) or carries_letters(stem, options):
-        return []
-    free = [position for position, text in enumerate(texts) if not _pins(text)]
-    # "Both of the above" among more than two others means whichever two stand above it.
-    if 2 < len(free) < len(texts) and any(map(_A_PAIR_ABOVE.search, texts)):
-        return []
-    # In a language that we don't know, the last option may be "none of the above".
-    return [position for position in free if language is not Language.UNKNOWN or position < len(texts) - 1]
-
-
-def _names_others(text: str, options: Sequence[str], english: bool) -> bool:
-    named: list[Sequence[str]] = []
-    if _LONE_LETTER.search(text):
-        if match := _NAMES_LETTERS.search(text):
-            named.append(_LONE_LETTER.findall(match[0]))
-        if not english and not _LETTERED_THING.search(text):
-            named += (pair for pair in _PAIR.findall(text) if pair[0] != pair[1])
-    by_letter = any(all(letter_position(letter, options) is not None for letter in letters) for letters in named)
-    return by_letter or bool(_locks(text) or _NAMES_NUMBERS.match(text))
-
-
-def _counts_the_others(texts: list[str], english: bool) -> bool:
-    """After options in words, "1 and 2" means those options. Among other numerals it points into the question."""
-    counts = any(map((_NUMBER_LIST if english else _ANY_NUMBER_LIST).match, texts[2:]))
-    return counts and all(len(text) > 3 and not re.search(r"\d|\b[iv]+\b", text) for text in texts[:2])
-
 
 Order = tuple[int, ...]
 """For each position shown, the option's position in the caller's list."""
@@ -176,3 +102,75 @@ class Orders:
                 for seat, position in enumerate(ring):
                     order[position] = seating[(seat + turn) % count]
                 yield tuple(order)
+
+
+def free_positions(options: Sequence[str], *, stem: str = "") -> list[int]:
+    """The positions whose options may trade places: none, if an option or the stem names options by letter."""
+    texts = [one_line(unicodedata.normalize("NFKC", option[:_RULED_CHARS])).casefold() for option in options]
+    language = _language_of(stem, texts)
+    english = language is _Language.ENGLISH
+    names_others = any(_names_others(text, options, english) for text in texts)
+    if names_others or _counts_the_others(texts, english) or carries_letters(stem, options):
+        return []
+    free = [position for position, text in enumerate(texts) if not _phrases("pins")(text)]
+    # "Both of the above" among more than two others means whichever two stand above it.
+    if 2 < len(free) < len(texts) and any(map(_A_PAIR_ABOVE.search, texts)):
+        return []
+    # In a language that we don't know, the last option may be "none of the above".
+    return [position for position in free if language is not _Language.UNKNOWN or position < len(texts) - 1]
+
+
+def _names_others(text: str, options: Sequence[str], english: bool) -> bool:
+    named: list[Sequence[str]] = []
+    if _LONE_LETTER.search(text):
+        if match := _NAMES_LETTERS.search(text):
+            named.append(_LONE_LETTER.findall(match[0]))
+        if not english and not _LETTERED_THING.search(text):
+            named += (pair for pair in _PAIR.findall(text) if pair[0] != pair[1])
+    by_letter = any(all(letter_position(letter, options) is not None for letter in letters) for letters in named)
+    return by_letter or bool(_phrases("locks")(text) or _NAMES_NUMBERS.match(text))
+
+
+def _counts_the_others(texts: list[str], english: bool) -> bool:
+    """After options in words, "1 and 2" means those options. Among other numerals it points into the question."""
+    counts = any(map((_NUMBER_LIST if english else _ANY_NUMBER_LIST).match, texts[2:]))
+    return counts and all(len(text) > 3 and not re.search(r"\d|\b[iv]+\b", text) for text in texts[:2])
+
+
+@cache
+def _phrases(kind: str) -> Callable[[str], object]:
+    """A test for every language's `pins` or `locks`. Trying those that open an option only there is much faster."""
+    patterns = [pattern for language in _KNOWN.values() for pattern in language[kind]]
+    opening = re.compile("|".join(pattern for pattern in patterns if pattern.startswith("^")))
+    word = re.compile(r"\b(?:" + "|".join(pattern[2:] for pattern in patterns if pattern.startswith(r"\b")) + ")")
+    script = re.compile("|".join(pattern for pattern in patterns if not pattern.startswith(("^", r"\b"))))
+    return lambda text: opening.match(text) or word.search(text) or (not text.isascii() and script.search(text))
+
+
+class _Language(Enum):
+    ENGLISH = auto()
+    OTHER = auto()  # Another that we know, or too few words to tell.
+    UNKNOWN = auto()
+
+
+def _language_of(stem: str, options: Sequence[str]) -> _Language:
+    """Judged by common words against words with foreign letters. The options come in lower case."""
+    asked = unicodedata.normalize("NFKC", stem[-_SAMPLED_CHARS:]).lower()
+    sample = f"{asked} {' '.join(options)[-_SAMPLED_CHARS:]}"
+    if sample.isascii() and len(_WORDS["english"].intersection(asked.split()) - _WORDS["dutch"]) > 1:
+        return _Language.ENGLISH
+    if HAN_OR_KANA.search(sample):
+        return _Language.OTHER
+    words = set(_WORD.findall(sample))
+    likeliest = max(_WORDS, key=lambda name: len(words & _WORDS[name]))
+    common = len(words & _WORDS[likeliest])
+    letters = _KNOWN[likeliest]["letters"]
+    strange = sum(not all(char.isascii() or char in letters for char in word) for word in words if not word.isascii())
+    if likeliest == "english" and common > strange:
+        return _Language.ENGLISH
+    # Languages share their short words, so one alone proves nothing.
+    if common > strange + 1:
+        return _Language.OTHER
+    # Many an English stem is only a few nouns, which their spelling gives away.
+    is_foreign = len(_WORD.findall(asked)) >= _WORDS_OF_A_SENTENCE and len(set(_ENGLISH_SPELLING.findall(sample))) < 2
+    return _Language.UNKNOWN if strange or is_foreign else _Language.OTHER

@@ -18,16 +18,11 @@ _BEFORE_AN_ANSWER = re.compile(r"(?i)(?:\[|boxed|answer(?: is)?(?:\W+option)?)\W
 _LOOKS_BACK = 40  # Characters.
 
 
-def letter_in(token: str) -> int | None:
-    """The position that a token such as "B", " B" or "[B" names."""
-    return POSITIONS.get(token.strip(_AROUND))
-
-
 def letter_probabilities(
     tokens: Sequence[lm15.TokenLogprob], reply: str, answer: str, options: int
 ) -> dict[int, float]:
     """By position shown. Only the chosen letter's if no rivals are listed, and empty if its token isn't found."""
-    place = _place_of(answer, [each.token for each in tokens], reply)
+    place = _place_of(answer, [token.token for token in tokens], reply)
     if place is None:
         return {}
     found = _by_letter(tokens[place], options)
@@ -39,6 +34,11 @@ def letter_probabilities(
             total = bracket + sum(joined.values())
             return {at: (bracket * found[at] + joined[at]) / total for at in {*found, *joined}}
     return found
+
+
+def letter_in(token: str) -> int | None:
+    """The position that a token such as "B", " B" or "[B" names."""
+    return POSITIONS.get(token.strip(_AROUND))
 
 
 def _place_of(answer: str, tokens: list[str], reply: str) -> int | None:
@@ -63,12 +63,12 @@ def _place_of(answer: str, tokens: list[str], reply: str) -> int | None:
 
 def _by_letter(chosen: lm15.TokenLogprob, options: int, holding: str = "") -> dict[int, float]:
     """A letter's spellings add up, even those that a server decodes to the same text."""
-    is_listed = any(each.token == chosen.token for each in chosen.top)
+    is_listed = any(rival.token == chosen.token for rival in chosen.top)
     found: dict[int, float] = defaultdict(float)
-    for each in chosen.top if is_listed else (*chosen.top, chosen):
-        position = letter_in(each.token)
-        if position is not None and position < options and holding in each.token:
-            found[position] += _chance(each)
+    for rival in chosen.top if is_listed else (*chosen.top, chosen):
+        position = letter_in(rival.token)
+        if position is not None and position < options and holding in rival.token:
+            found[position] += _chance(rival)
     return found
 
 

@@ -1,40 +1,29 @@
-"""Reading a reply where its answer is unmistakable. For any other, the caller asks the model for its letter."""
+"""Reading a reply: its thinking, its rationale, and its answer where that is unmistakable.
+
+For any other reply, the caller asks the model for its letter.
+"""
 
 import re
 from collections import deque
 from collections.abc import Sequence
 from itertools import islice
 
-from medprompt_dspy.answers.options import LETTERS, POSITIONS, letter_position, text_positions
+from medprompt_dspy.answers.options import LETTERS, POSITIONS, is_letter, letter_position, text_positions
+
+CUE = "Therefore, the answer is"
 
 # gpt-oss's channels arrive as "analysis" and "assistantfinal" from a server that drops special tokens.
-_MARKER = re.compile(
+_THINKING_MARKER = re.compile(
     r"(<think(?:ing)?>|\[THINK\]|<unused94>(?:thought)?|(?:<\|start\|>assistant)?<\|channel\|>analysis<\|message\|>"
     r"|\Aanalysis(?=[A-Z]))"
     r"|(</think(?:ing)?>|\[/THINK\]|<unused95>|assistantfinal"
     r"|(?:<\|end\|>)?(?:<\|start\|>assistant)?<\|channel\|>final<\|message\|>)"
 )
 
-
-def split_thinking(reply: str) -> tuple[str, str]:
-    """A reply's thinking, and the rest. Either marker is enough: a template may open it, and a cut may end it."""
-    if not any(sign in reply for sign in ("<", "THINK]", "assistantfinal")) and not reply.startswith("analysis"):
-        return "", reply
-    parts = _MARKER.split(reply.removesuffix("<|return|>"))
-    thinking: list[str] = []
-    rest: list[str] = []
-    for opened, text, closed in zip([None, *parts[1::3]], parts[::3], [*parts[2::3], None], strict=True):
-        (thinking if opened or closed else rest).append(text)
-    return "\n".join(thinking).strip(), "".join(rest)
-
-
-def end_of_thinking(reply: str) -> int:
-    return max((marker.end() for marker in _MARKER.finditer(reply) if marker[2]), default=0)
-
-
-Named = tuple[frozenset[int], int]
+_Named = tuple[frozenset[int], int]
 """Options' positions, and where the words that name them end."""
 
+# How words name an option.
 _NARROWED = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)} | str.maketrans("【】\r", "[]\n")
 _MARKUP = re.compile(r"\\(?:text|math)[a-z]{0,2}|\\[()\[\]]|</?(?:b|strong)>|__|[*`${}\\✅✔✓\ufe0f]")
 _OPENING = re.compile(r"(?:[\s:\"'“(\[]|(?i:option|choice|most likely|(?:l?a )?letra) |选项){0,20}")
@@ -48,83 +37,7 @@ _EPITHET = re.compile(r"\. ([A-Za-z]{3,30})")
 _ARTICLE = r"(?:(?<![^\n])|(?<=[.:] ))[AEIO] (?!is |and |or )[a-z]"
 _MENTION = re.compile(rf"(?<![A-Za-z0-9°-])(?:(?!{_ARTICLE})[A-Z]{{1,2}}(?![A-Za-z0-9-])|[a-z](?=\)))")
 
-
-def tidy(text: str) -> str:
-    """Text without Markdown, LaTeX, wide characters or doubled spaces."""
-    return re.sub(r"[^\S\n]+", " ", _MARKUP.sub("", text.translate(_NARROWED))).strip()
-
-
-def mentioned_letters(text: str, count: int) -> set[int]:
-    return {at for letter in set(_MENTION.findall(text)) if (at := POSITIONS.get(letter.upper(), count)) < count}
-
-
-class Namer:
-    """Matches tidied words to one question's options."""
-
-    def __init__(self, options: Sequence[str]) -> None:
-        self.texts = [" ".join(tidy(option).split()).lstrip("\"'“([").rstrip(" \"'”.。") for option in options]
-
-    def at(self, text: str, start: int) -> Named | None:
-        """The option, or the list of options, that stands at `start` as a phrase of its own."""
-        positions: frozenset[int] = frozenset()
-        while (item := self._item(text, _skip(_OPENING, text, start))) and not item[0] <= positions:
-            positions, end, lettered = positions | item[0], item[1], item[2]
-            if not (joint := _JOINT.match(text, end)):
-                break
-            start = joint.end()
-        if not positions or max(positions) >= len(self.texts):
-            return None
-        return (positions, end) if _ENDS.match(text, end) or (lettered and _PAUSES.match(text, end)) else None
-
-    def mentioned(self, text: str) -> set[int]:
-        """Every option that the text may speak of."""
-        return mentioned_letters(text, len(self.texts)) | self.quoted(text)
-
-    def quoted(self, text: str) -> set[int]:
-        text = text.lower()
-        held = [(at, own) for at, own in enumerate(map(str.lower, self.texts)) if own and own in text]
-        return {at for at, own in held if len(own) > 4 or re.search(rf"(?a)(?<!\w){re.escape(own)}(?!\w)", text)}
-
-    def _item(self, text: str, start: int) -> tuple[frozenset[int], int, bool] | None:
-        """One option, where it ends, and whether its letter was given. The longer reading wins: "C. difficile"."""
-        spelt, spelt_end = self._spelt(text, start)
-        letter = _LETTER.match(text, start)
-        if not letter or (len(letter[1]) > 1 and letter_position(letter[1], self.texts) is None):
-            return (spelt, spelt_end, False) if len(spelt) == 1 else None
-        named = frozenset([POSITIONS[letter[1].upper()]])
-        glossed, end = self._spelt(text, _skip(_BEFORE_TEXT, text, letter.end()))
-        if named <= glossed and end > spelt_end and any(stop.match(text, end) for stop in (_ENDS, _PAUSES, _JOINT)):
-            return named, end, True
-        if spelt - named and not letter[2].startswith("]") and spelt_end == letter.end(1):
-            return None  # It is one option's letter and another's text.
-        if spelt_end > letter.end():
-            return (spelt, spelt_end, False) if len(spelt) == 1 else None
-        # "C. difficile" and "E. Coli" shorten a name.
-        word = _EPITHET.match(text, letter.end(1))
-        genera = (own for own in self.texts if own.startswith(letter[1]))
-        is_a_name = word and (word[1].islower() or any(f" {word[1].lower()}" in own for own in genera))
-        return None if is_a_name else (named, letter.end(), True)
-
-    def _spelt(self, text: str, start: int) -> Named:
-        """The longest of the options' texts at `start`. Case counts only where it tells them apart."""
-        fits = {
-            position: (len(own), text.startswith(own, start))
-            for position, own in enumerate(self.texts)
-            if own and text[start : start + len(own)].lower() == own.lower()
-            if not re.match("[A-Za-z0-9]", text[start + len(own) : start + len(own) + 1])
-        }
-        best = max(fits.values(), default=(0, False))
-        positions, end = frozenset(position for position, fit in fits.items() if fit == best), start + best[0]
-        tag = f" ({LETTERS[min(positions, default=0)]})"
-        return positions, end + len(tag) if text.startswith(tag, end) else end
-
-
-def _skip(pattern: re.Pattern[str], text: str, start: int) -> int:
-    return match.end() if (match := pattern.match(text, start)) else start
-
-
-CUE = "Therefore, the answer is"
-
+# How a reply states its answer.
 _ANSWER = r"(?:answers?|respuestas?|respostas?|réponses?|antwort(?:en)?|risposta|答案|正解)"
 _PLAINLY = r"(?:(?:the|my|l?a|die|most|likely|final|correct|best|right|bonne|richtige) |正确){0,4}"
 _IS = r"(?: (?:final|correct|corret)[ae]?)?(?: (?:is|are|would be|es|son|é|est|ist|è)\b| ?[:\]\n]| -(?= )|[是为は])"
@@ -182,15 +95,12 @@ def read_answers(
 
     def spaced(run: re.Match[str]) -> str:
         """Spells "AC" as "A, C", unless it could be a word or one option's letter."""
-        is_a_word = len(options) > 26 or list(run[0]) != sorted(set(run[0])) or any(run[0] in each for each in options)
+        is_in_order = list(run[0]) == sorted(set(run[0]))
+        is_a_word = len(options) > 26 or not is_in_order or any(run[0] in option for option in options)
         return run[0] if is_a_word else ", ".join(run[0])
 
     reply = re.sub(r"(?:\A|(?<=[\[\"]))[A-Z]{2,26}(?=[\]\"]|\.?\s*\Z)", spaced, reply)
     return sorted(_read(reply, options, truncated, question) or ()) or None
-
-
-def without_thinking(reply: str) -> str:
-    return split_thinking(reply)[1]
 
 
 def rationale(reply: str, options: Sequence[str] = ()) -> str:
@@ -206,11 +116,105 @@ def rationale(reply: str, options: Sequence[str] = ()) -> str:
     return "" if text_positions(reply.rstrip("."), options) else reply
 
 
+def split_thinking(reply: str) -> tuple[str, str]:
+    """A reply's thinking, and the rest. Either marker is enough: a template may open it, and a cut may end it."""
+    if not any(sign in reply for sign in ("<", "THINK]", "assistantfinal")) and not reply.startswith("analysis"):
+        return "", reply
+    parts = _THINKING_MARKER.split(reply.removesuffix("<|return|>"))
+    thinking: list[str] = []
+    rest: list[str] = []
+    for opened, text, closed in zip([None, *parts[1::3]], parts[::3], [*parts[2::3], None], strict=True):
+        (thinking if opened or closed else rest).append(text)
+    return "\n".join(thinking).strip(), "".join(rest)
+
+
+def without_thinking(reply: str) -> str:
+    return split_thinking(reply)[1]
+
+
+def end_of_thinking(reply: str) -> int:
+    return max((marker.end() for marker in _THINKING_MARKER.finditer(reply) if marker[2]), default=0)
+
+
+def run_on(reply: str, options: Sequence[str] = ()) -> int | None:
+    """Where a question of the model's own making starts: one after its answer, or with none of these options."""
+    for new in islice(_NEW_QUESTION.finditer(reply), _MOST_TRIED):
+        before, after = reply[max(0, new.start() - 5_000) : new.start()], reply[new.start() : new.end() + 5_000]
+        if _ANSWERED.search(before) or (options and not _Namer(options).quoted(after)):
+            return new.start()
+    return None
+
+
+def mentioned_letters(text: str, count: int) -> set[int]:
+    return {at for letter in set(_MENTION.findall(text)) if (at := POSITIONS.get(letter.upper(), count)) < count}
+
+
+class _Namer:
+    """Matches tidied words to one question's options."""
+
+    def __init__(self, options: Sequence[str]) -> None:
+        self.texts = [" ".join(_tidy(option).split()).lstrip("\"'“([").rstrip(" \"'”.。") for option in options]
+
+    def at(self, text: str, start: int) -> _Named | None:
+        """The option, or the list of options, that stands at `start` as a phrase of its own."""
+        positions: frozenset[int] = frozenset()
+        while (item := self._item(text, _skip(_OPENING, text, start))) and not item[0] <= positions:
+            positions, end, lettered = positions | item[0], item[1], item[2]
+            if not (joint := _JOINT.match(text, end)):
+                break
+            start = joint.end()
+        if not positions or max(positions) >= len(self.texts):
+            return None
+        return (positions, end) if _ENDS.match(text, end) or (lettered and _PAUSES.match(text, end)) else None
+
+    def mentioned(self, text: str) -> set[int]:
+        """Every option that the text may speak of."""
+        return mentioned_letters(text, len(self.texts)) | self.quoted(text)
+
+    def quoted(self, text: str) -> set[int]:
+        text = text.lower()
+        held = [(at, own) for at, own in enumerate(map(str.lower, self.texts)) if own and own in text]
+        return {at for at, own in held if len(own) > 4 or re.search(rf"(?a)(?<!\w){re.escape(own)}(?!\w)", text)}
+
+    def _item(self, text: str, start: int) -> tuple[frozenset[int], int, bool] | None:
+        """One option, where it ends, and whether its letter was given. The longer reading wins: "C. difficile"."""
+        spelt, spelt_end = self._spelt(text, start)
+        letter = _LETTER.match(text, start)
+        if not letter or (len(letter[1]) > 1 and letter_position(letter[1], self.texts) is None):
+            return (spelt, spelt_end, False) if len(spelt) == 1 else None
+        named = frozenset([POSITIONS[letter[1].upper()]])
+        glossed, end = self._spelt(text, _skip(_BEFORE_TEXT, text, letter.end()))
+        if named <= glossed and end > spelt_end and any(stop.match(text, end) for stop in (_ENDS, _PAUSES, _JOINT)):
+            return named, end, True
+        if spelt - named and not letter[2].startswith("]") and spelt_end == letter.end(1):
+            return None  # It is one option's letter and another's text.
+        if spelt_end > letter.end():
+            return (spelt, spelt_end, False) if len(spelt) == 1 else None
+        # "C. difficile" and "E. Coli" shorten a name.
+        word = _EPITHET.match(text, letter.end(1))
+        genera = (own for own in self.texts if own.startswith(letter[1]))
+        is_a_name = word and (word[1].islower() or any(f" {word[1].lower()}" in own for own in genera))
+        return None if is_a_name else (named, letter.end(), True)
+
+    def _spelt(self, text: str, start: int) -> _Named:
+        """The longest of the options' texts at `start`. Case counts only where it tells them apart."""
+        fits = {
+            position: (len(own), text.startswith(own, start))
+            for position, own in enumerate(self.texts)
+            if own and text[start : start + len(own)].lower() == own.lower()
+            if not re.match("[A-Za-z0-9]", text[start + len(own) : start + len(own) + 1])
+        }
+        best = max(fits.values(), default=(0, False))
+        positions, end = frozenset(position for position, fit in fits.items() if fit == best), start + best[0]
+        tag = f" ({LETTERS[min(positions, default=0)]})"
+        return positions, end + len(tag) if text.startswith(tag, end) else end
+
+
 def _read(reply: str, options: Sequence[str], truncated: bool, question: str) -> frozenset[int] | None:
     reply = without_thinking(reply).strip()
     if (end := run_on(reply, options)) is not None:
         # With the same options, it may be a second look at this question.
-        if Namer(options).quoted(reply[end:]):
+        if _Namer(options).quoted(reply[end:]):
             return None
         reply, truncated = reply[:end].rstrip(), False
     prompt = "\n".join([question, *options])
@@ -219,34 +223,26 @@ def _read(reply: str, options: Sequence[str], truncated: bool, question: str) ->
     position = POSITIONS.get(ending.removesuffix("]."), len(options))
     if cue and position < len(options) and CUE not in prompt and not ("nswer" in opening and "\nB" in opening):
         return frozenset([position])
-    bare = [POSITIONS[reply]] if POSITIONS.get(reply, len(options)) < len(options) else text_positions(reply, options)
+    bare = [POSITIONS[reply]] if is_letter(reply, len(options)) else text_positions(reply, options)
     if len(bare) == 1 and not truncated:
         return frozenset(bare)
     if "[none]" in reply[-40:].lower():
         return None
-    namer = Namer(options)
+    namer = _Namer(options)
     fields = deque(_FIELD.finditer(reply), maxlen=_MOST_TRIED)
     if fields and (reply[0] in "{[<`" or not re.search(r"\w\s+\w", reply[fields[-1].end() :])):
-        readings = {None if each[0] in prompt else _field(each[each.lastindex or 0].strip(), namer) for each in fields}
+        readings = {None if field[0] in prompt else _field(field, namer) for field in fields}
         return readings.pop() if len(readings) == 1 else None
-    return _prose(tidy(reply), namer, truncated, tidy(prompt))
+    return _prose(_tidy(reply), namer, truncated, _tidy(prompt))
 
 
-def run_on(reply: str, options: Sequence[str] = ()) -> int | None:
-    """Where a question of the model's own making starts: one after its answer, or with none of these options."""
-    for new in islice(_NEW_QUESTION.finditer(reply), _MOST_TRIED):
-        before, after = reply[max(0, new.start() - 5_000) : new.start()], reply[new.start() : new.end() + 5_000]
-        if _ANSWERED.search(before) or (options and not Namer(options).quoted(after)):
-            return new.start()
-    return None
-
-
-def _field(value: str, namer: Namer) -> frozenset[int] | None:
-    value = f"[{value}]" if POSITIONS.get(value, len(namer.texts)) < len(namer.texts) else tidy(value)
+def _field(field: re.Match[str], namer: _Namer) -> frozenset[int] | None:
+    value = field[field.lastindex or 0].strip()
+    value = f"[{value}]" if is_letter(value, len(namer.texts)) else _tidy(value)
     return _prose(value if _STATEMENT.search(value) else f"Answer: {value}", namer, False, "")
 
 
-def _prose(text: str, namer: Namer, truncated: bool, prompt: str) -> frozenset[int] | None:
+def _prose(text: str, namer: _Namer, truncated: bool, prompt: str) -> frozenset[int] | None:
     """The answer that a reply states, closes with or opens with, if nothing else in it says otherwise."""
     cues = deque(_STATEMENT.finditer(text), maxlen=_MOST_TRIED)
     stated = [(cue, named) for cue in cues if (named := namer.at(text, cue.end()))]
@@ -263,7 +259,7 @@ def _prose(text: str, namer: Namer, truncated: bool, prompt: str) -> frozenset[i
     return positions if not rival or (concludes and not re.search(_LIST, text[rival.end() :])) else None
 
 
-def _closing(text: str, namer: Namer, prompt: str) -> frozenset[int] | None:
+def _closing(text: str, namer: _Namer, prompt: str) -> frozenset[int] | None:
     """A last sentence, in any language, that ends in "[B]" or is only "word: B" or "B"."""
     start = len(text) - 1 - len(_lead_in(text, len(text) - 1))
     bracket, label = _BRACKETED.search(text, start), _LABEL.match(text, start)
@@ -281,7 +277,7 @@ def _closing(text: str, namer: Namer, prompt: str) -> frozenset[int] | None:
     return positions if mentioned <= positions or (label and len(mentioned) == len(namer.texts) > 2) else None
 
 
-def _opening(text: str, namer: Namer) -> frozenset[int] | None:
+def _opening(text: str, namer: _Namer) -> frozenset[int] | None:
     """A first line that is only an option."""
     positions, end = namer.at(text, 0) or (frozenset(), 0)
     alone = len(positions) == 1 and re.match(r"\.?\n" if end < 3 else r"\.?\n|\. ", text[end:])
@@ -299,5 +295,14 @@ def _is_hedged(lead: str) -> bool:
     return bool(_DOUBT.search(lead) or _DENIAL.search(lead))
 
 
-def _disputes(rest: str, positions: frozenset[int], namer: Namer) -> bool:
+def _disputes(rest: str, positions: frozenset[int], namer: _Namer) -> bool:
     return bool(_DOUBT.search(rest) or namer.mentioned(rest) - positions)
+
+
+def _tidy(text: str) -> str:
+    """Text without Markdown, LaTeX, wide characters or doubled spaces."""
+    return re.sub(r"[^\S\n]+", " ", _MARKUP.sub("", text.translate(_NARROWED))).strip()
+
+
+def _skip(pattern: re.Pattern[str], text: str, start: int) -> int:
+    return match.end() if (match := pattern.match(text, start)) else start

@@ -1,4 +1,4 @@
-"""The multiple-choice signatures."""
+"""The multiple-choice signatures, and which fields of a signature or an example play which part."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -33,14 +33,14 @@ class SelectAll(dspy.Signature):
 
 
 @_remembered
-def selects_all(signature: type[dspy.Signature]) -> bool:
-    annotation = signature.output_fields["answer"].annotation if is_multiple_choice(signature) else None
-    return (get_origin(annotation) or annotation) in (list, set, tuple, frozenset)
+def is_multiple_choice(signature: type[dspy.Signature]) -> bool:
+    return "options" in signature.input_fields and "answer" in signature.output_fields
 
 
 @_remembered
-def is_multiple_choice(signature: type[dspy.Signature]) -> bool:
-    return "options" in signature.input_fields and "answer" in signature.output_fields
+def selects_all(signature: type[dspy.Signature]) -> bool:
+    annotation = signature.output_fields["answer"].annotation if is_multiple_choice(signature) else None
+    return (get_origin(annotation) or annotation) in (list, set, tuple, frozenset)
 
 
 def answer_fields(signature: type[dspy.Signature]) -> list[str]:

@@ -20,6 +20,8 @@ from medprompt_dspy.answers.options import LETTERS
 from medprompt_dspy.answers.reading import CUE
 from medprompt_dspy.local.model import LocalModel, Read
 
+_MAX_BATCH = 8
+
 
 @dataclass(frozen=True)
 class Written:
@@ -35,7 +37,7 @@ class Written:
         if stop not in self.text:
             return self
         text = self.text.partition(stop)[0]
-        whole = sum(end <= len(text) for end in accumulate(len(each.token) for each in self.logprobs))
+        whole = sum(end <= len(text) for end in accumulate(len(scored.token) for scored in self.logprobs))
         return replace(self, text=text, logprobs=self.logprobs[:whole], truncated=False)
 
 
@@ -47,8 +49,10 @@ class Sampler:
         self._warpers = transformers.LogitsProcessorList()
         if config.temperature:
             self._warpers.append(transformers.TemperatureLogitsWarper(float(config.temperature)))
-            self._warpers += [transformers.TopKLogitsWarper(config.top_k)] if config.top_k else []
-            self._warpers += [transformers.TopPLogitsWarper(config.top_p)] if config.top_p else []
+            if config.top_k:
+                self._warpers.append(transformers.TopKLogitsWarper(config.top_k))
+            if config.top_p:
+                self._warpers.append(transformers.TopPLogitsWarper(config.top_p))
 
     def pick(self, scores: torch.Tensor | list[float]) -> int:
         row = torch.as_tensor(scores)
@@ -56,9 +60,6 @@ class Sampler:
             return int(row.argmax())
         chances = self._warpers(None, row[None])[0].softmax(-1).cpu()
         return int(torch.multinomial(chances, 1, generator=self._generator))
-
-
-MAX_BATCH = 8
 
 
 @dataclass
@@ -99,9 +100,10 @@ class Decoder:
         reads: list[Read] = []
         try:
             # While one prompt is read the question's other ballots arrive, so nothing has to wait for them.
-            while self._waiting and len(jobs) < MAX_BATCH:
+            while self._waiting and len(jobs) < _MAX_BATCH:
                 jobs.append(self._waiting.popleft())
-                reads += [self.model.read(jobs[-1].prompt[:-1])] if self.model.prefixes else []
+                if self.model.prefixes:
+                    reads.append(self.model.read(jobs[-1].prompt[:-1]))
             rows = self._generate(jobs, reads)
             reused = [read.reused for read in reads] or [0] * len(jobs)
             results = list(map(self._written, jobs, rows, reused))
@@ -149,20 +151,10 @@ class Decoder:
         return Written(text, tuple(logprobs), len(tokens), reused, truncated=len(tokens) == len(row))
 
 
-def _as_one_batch(reads: list[Read], width: int) -> DynamicCache:
-    """Several prompts' keys and values, padded on the left."""
-
-    def stack(tensors: tuple[torch.Tensor, ...]) -> torch.Tensor:
-        return torch.cat([torch.nn.functional.pad(tensor, (0, 0, width - tensor.shape[2], 0)) for tensor in tensors])
-
-    by_layer = (zip(*layer, strict=True) for layer in zip(*(read.layers for read in reads), strict=True))
-    return DynamicCache((stack(keys), stack(values)) for keys, values in by_layer)
-
-
 def direct_reply(model: LocalModel, prompt: list[int], count: int, sampler: Sampler) -> Written:
     """A reply such as "[B]". It is forced if the model would more likely have put no valid letter there."""
     letters = LETTERS[:count]
-    scores, reused = weigh(model, prompt, "[", [f"{letter}]" for letter in letters])
+    scores, reused = _weigh(model, prompt, "[", [f"{letter}]" for letter in letters])
     letter = _chosen(letters, scores, sampler.pick(scores))
     logprobs = (_given("["), letter, _given("]"))
     return Written(f"[{letter.token}]", logprobs, len(logprobs), reused, forced=sum(map(math.exp, scores)) < 0.5)
@@ -173,17 +165,17 @@ def with_forced_answer(model: LocalModel, prompt: list[int], reply: Written, cou
     closing = [_given(f"\n{CUE} [" if reply.text and not reply.text.endswith("\n") else f"{CUE} [")]
 
     def text() -> str:
-        return reply.text + "".join(each.token for each in closing)
+        return reply.text + "".join(scored.token for scored in closing)
 
     def add_likeliest(pieces: Sequence[str], then: str) -> int:
-        scores, _ = weigh(model, prompt, text(), [piece + then for piece in pieces])
+        scores, _ = _weigh(model, prompt, text(), [piece + then for piece in pieces])
         best = scores.index(max(scores))
         closing.append(_chosen(pieces, scores, best))
         return best
 
     left = LETTERS[add_likeliest(LETTERS[:count], "].") + 1 : count]
     while several and left:
-        scores, _ = weigh(model, prompt, text(), ["].", ","])
+        scores, _ = _weigh(model, prompt, text(), ["].", ","])
         if scores[0] >= scores[1]:
             break
         closing.append(_given(","))
@@ -192,7 +184,7 @@ def with_forced_answer(model: LocalModel, prompt: list[int], reply: Written, cou
     return replace(reply, text=text(), logprobs=(*reply.logprobs, *closing), truncated=False, forced=True)
 
 
-def weigh(model: LocalModel, prompt: list[int], opening: str, endings: list[str]) -> tuple[list[float], int]:
+def _weigh(model: LocalModel, prompt: list[int], opening: str, endings: list[str]) -> tuple[list[float], int]:
     """Each ending's log-probability after `opening`, and how many tokens of the prompt had been read before.
 
     An ending is followed only until it differs from all others, which for single letters takes one forward pass.
@@ -221,10 +213,20 @@ def weigh(model: LocalModel, prompt: list[int], opening: str, endings: list[str]
     return scores, min(reused, len(prompt))
 
 
+def _as_one_batch(reads: list[Read], width: int) -> DynamicCache:
+    """Several prompts' keys and values, padded on the left."""
+
+    def stack(tensors: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        return torch.cat([torch.nn.functional.pad(tensor, (0, 0, width - tensor.shape[2], 0)) for tensor in tensors])
+
+    by_layer = (zip(*layer, strict=True) for layer in zip(*(read.layers for read in reads), strict=True))
+    return DynamicCache((stack(keys), stack(values)) for keys, values in by_layer)
+
+
 def _given(text: str) -> lm15.TokenLogprob:
     return lm15.TokenLogprob(text, 0.0)
 
 
 def _chosen(pieces: Sequence[str], scores: list[float], position: int) -> lm15.TokenLogprob:
-    top = sorted(map(lm15.TopLogprob, pieces, scores), key=lambda each: -each.logprob)
+    top = sorted(map(lm15.TopLogprob, pieces, scores), key=lambda rival: -rival.logprob)
     return lm15.TokenLogprob(pieces[position], scores[position], top=top)

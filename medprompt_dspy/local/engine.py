@@ -53,17 +53,6 @@ def local_lm(
     return dspy.LM(f"local/{name}", engine=engine, async_engine=AsyncLocalEngine(engine), **options)
 
 
-@cache
-def _decoder(name: str, dtype: str | None, revision: str | None) -> "Decoder":
-    from medprompt_dspy.local.decoding import Decoder
-    from medprompt_dspy.local.model import LocalModel
-
-    try:
-        return Decoder(LocalModel(name, dtype))
-    except (OSError, ValueError) as error:
-        raise dspy.LMUnsupportedModelError(f"The model can't be loaded: {error}", model=name) from error
-
-
 def unload_models() -> None:
     """Free the memory of every chat model. One that is used again loads again."""
     _decoder.cache_clear()
@@ -83,8 +72,9 @@ class LocalEngine:
     def __init__(self, name: str, force_answer: bool, dtype: str | None) -> None:
         self.name, self.force_answer, self.dtype = name, force_answer, dtype
         self.revision = folder_revision(name)
-        weights = {"weights": self.revision} if self.revision else {}
-        self.settings = {"force_answer": force_answer, "dtype": dtype, **weights}
+        self.settings = {"force_answer": force_answer, "dtype": dtype}
+        if self.revision:
+            self.settings["weights"] = self.revision
         self.identity = digest(dtype, self.revision or _ON_THE_HUB)
 
     def complete(self, request: lm15.Request) -> lm15.Response:
@@ -102,7 +92,7 @@ class LocalEngine:
             finish_reason="length" if reply.truncated else "stop",
             usage=lm15.Usage(input_tokens=len(prompt), output_tokens=reply.tokens, cache_read_tokens=reply.reused),
             logprobs=reply.logprobs if scored else None,
-            logprobs_complete=not scored or "".join(each.token for each in reply.logprobs) == text,
+            logprobs_complete=not scored or "".join(logprob.token for logprob in reply.logprobs) == text,
             provider_data={"forced": reply.forced},
         )
 
@@ -121,6 +111,17 @@ class AsyncLocalEngine:
     async def stream(self, request: lm15.Request) -> AsyncIterator[Any]:
         for event in lm15.response_to_events(await self.complete(request)):
             yield event
+
+
+@cache
+def _decoder(name: str, dtype: str | None, revision: str | None) -> "Decoder":
+    from medprompt_dspy.local.decoding import Decoder
+    from medprompt_dspy.local.model import LocalModel
+
+    try:
+        return Decoder(LocalModel(name, dtype))
+    except (OSError, ValueError) as error:
+        raise dspy.LMUnsupportedModelError(f"The model can't be loaded: {error}", model=name) from error
 
 
 def _chat(request: lm15.Request) -> list[dict[str, str]]:

@@ -1,4 +1,4 @@
-"""What chat models and sentence models both need before they load."""
+"""What chat models and sentence models both need in order to load."""
 
 import importlib.util
 import threading

@@ -1,7 +1,7 @@
 """The one account of what decides a program's answers, short of running it.
 
 It is whole for a program made of our modules and DSPy's predictors. What a user's own code does shows only in the
-requests that it sends, which `calls/archive.py` checks.
+requests that it sends, which the `Archive` of stored replies checks.
 """
 
 import inspect
@@ -15,13 +15,13 @@ from medprompt_dspy.support.digests import digest
 from medprompt_dspy.support.programs import Wrapper, find
 from medprompt_dspy.support.state import State
 
+_KNOWN_PACKAGES = ("medprompt_dspy", "dspy")
+
 
 def describe(program: dspy.Module) -> dict[str, Any]:
-    predictors, adapter = find(program, dspy.Predict).values(), dspy.settings.adapter
-    prompts = [
-        (list(each.signature.fields), each.signature.dump_state(), [dict(demo.items()) for demo in each.demos])
-        for each in predictors
-    ]
+    predictors, adapter = _predictors(program), dspy.settings.adapter
+    prompts = [_prompt_of(predictor) for predictor in predictors]
+    reasons = any("reasoning" in predictor.signature.output_fields for predictor in predictors)
     description: dict[str, Any] = {
         "program": type(program).__name__,
         "models": describe_models(program),
@@ -30,7 +30,7 @@ def describe(program: dspy.Module) -> dict[str, Any]:
             "adapter": adapter and type(adapter).__name__,
             "hash": digest(prompts, [predictor.config for predictor in predictors]),
         },
-        "reasoning": any("reasoning" in each.signature.output_fields for each in predictors) if predictors else None,
+        "reasoning": reasons if predictors else None,
         "demos": [],
         "voting": [],
     }
@@ -49,10 +49,10 @@ def models_of(program: dspy.Module) -> list[dspy.BaseLM | None]:
     panels: dict[int, Any] = {}
     for part in find(program, Wrapper).values():
         if models := getattr(part, "models", None):
-            panels |= {id(each): models for each in find(part, dspy.Predict).values()}
+            panels |= {id(predictor): models for predictor in _predictors(part)}
     own = (
-        [each.lm] if each.lm else panels.get(id(each), [dspy.settings.lm])
-        for each in find(program, dspy.Predict).values()
+        [predictor.lm] if predictor.lm else panels.get(id(predictor), [dspy.settings.lm])
+        for predictor in _predictors(program)
     )
     return [lm for models in own for lm in models] or [dspy.settings.lm]
 
@@ -61,15 +61,16 @@ def runs_own_code(program: dspy.Module, *functions: Any) -> bool:
     """DSPy's other modules count too: their settings, tools and rewards are in no description."""
     modules = find(program, dspy.Module).values()
     parts = [*map(type, modules), dspy.settings.adapter, *functions]
-    return any(_home(part) not in ("medprompt_dspy", "dspy") for part in parts if part) or any(
-        _home(type(each)) == "dspy" and not isinstance(each, dspy.Predict | dspy.ChainOfThought) for each in modules
-    )
+    if any(_home(part) not in _KNOWN_PACKAGES for part in parts if part):
+        return True
+    others = (module for module in modules if not isinstance(module, dspy.Predict | dspy.ChainOfThought))
+    return any(_home(type(module)) == "dspy" for module in others)
 
 
 def is_described(program: dspy.Module, *functions: Any) -> bool:
     """Whether the description misses nothing. It holds no field's type, and only the name of a vote's `equal`."""
     equals = (getattr(part, "equal", None) for part in find(program, Wrapper).values())
-    fields = (pair for each in find(program, dspy.Predict).values() for pair in each.signature.fields.items())
+    fields = (pair for predictor in _predictors(program) for pair in predictor.signature.fields.items())
     has_plain_fields = all(name == "reasoning" or field.annotation in (str, list[str]) for name, field in fields)
     return has_plain_fields and not runs_own_code(program, *functions, *equals)
 
@@ -79,14 +80,23 @@ def describe_code(program: dspy.Module) -> dict[str, str]:
     described = {}
     for name, part in find(program, dspy.Module).items():
         if not isinstance(part, dspy.Predict | Wrapper):
-            simple = {key: each for key, each in vars(part).items() if isinstance(each, str | int | float)}
-            public = {key: each for key, each in simple.items() if key[0] != "_"}
+            simple = {key: value for key, value in vars(part).items() if isinstance(value, str | int | float)}
+            public = {key: value for key, value in simple.items() if key[0] != "_"}
             described[name] = f"{_version(type(part))}:{digest(public)[:8]}"
     return described
 
 
+def _predictors(program: dspy.Module) -> list[dspy.Predict]:
+    return list(find(program, dspy.Predict).values())
+
+
+def _prompt_of(predictor: dspy.Predict) -> tuple[Any, ...]:
+    demos = [dict(demo.items()) for demo in predictor.demos]
+    return list(predictor.signature.fields), predictor.signature.dump_state(), demos
+
+
 def _version(kind: type) -> str:
-    if _home(kind) in ("medprompt_dspy", "dspy"):
+    if _home(kind) in _KNOWN_PACKAGES:
         return kind.__qualname__
     source = ""
     with suppress(OSError, TypeError):

@@ -25,26 +25,6 @@ _LONGEST_TYPED_VALUE = 400
 _PLAIN_TYPES = (str, int, float, bool, list[str], str | None, dspy.Image, dspy.Image | None, list[dspy.Image])
 
 
-def fits_plain_prompt(signature: type[dspy.Signature]) -> bool:
-    inputs_are_text = all(field.annotation in _PLAIN_TYPES for field in signature.input_fields.values())
-    return inputs_are_text and len(answer_fields(signature)) == 1
-
-
-def read_outputs(signature: Any, inputs: Mapping[str, Any], reply: str, truncated: bool = False) -> dict[str, Any]:
-    """A predictor's outputs, from a reply in prose. Empty if it states no single answer."""
-    if is_multiple_choice(signature):
-        answer = kind_for(signature, inputs).read(reply, truncated=truncated)
-        return {} if answer is None else outputs_of(signature, rationale(reply, inputs["options"]), answer)
-    with suppress(dspy.AdapterParseError):
-        # The last line of a reply that was cut off may be half a value.
-        return PlainAdapter().parse(signature, reply.rpartition("\n")[0] if truncated else reply)
-    return {}
-
-
-def outputs_of(signature: type[dspy.Signature], reasoning: str, answer: Any) -> dict[str, Any]:
-    return {name: reasoning if name == "reasoning" else answer for name in signature.output_fields}
-
-
 class PlainAdapter(dspy.Adapter):
     """Prompts with no template for the model to echo, for signatures with one output besides `reasoning`.
 
@@ -66,7 +46,7 @@ class PlainAdapter(dspy.Adapter):
         read, completions = partial(read_outputs, signature, inputs), []
         for candidate, options in candidate_calls(lm, lm_kwargs, request):
             listened_to = dspy.settings.send_stream and dspy.settings.stream_listeners
-            with dspy.context(send_stream=FieldStream(read)) if listened_to else nullcontext():
+            with dspy.context(send_stream=_FieldStream(read)) if listened_to else nullcontext():
                 response = await mode.call(lm, candidate, **options)
             reply = response_text(response) or ""
             if outputs := read(reply, response.finish_reason == "length"):
@@ -123,6 +103,57 @@ class PlainAdapter(dspy.Adapter):
             raise _unreadable(signature, completion) from error
 
 
+def fits_plain_prompt(signature: type[dspy.Signature]) -> bool:
+    inputs_are_text = all(field.annotation in _PLAIN_TYPES for field in signature.input_fields.values())
+    return inputs_are_text and len(answer_fields(signature)) == 1
+
+
+def read_outputs(signature: Any, inputs: Mapping[str, Any], reply: str, truncated: bool = False) -> dict[str, Any]:
+    """A predictor's outputs, from a reply in prose. Empty if it states no single answer."""
+    if is_multiple_choice(signature):
+        answer = kind_for(signature, inputs).read(reply, truncated=truncated)
+        return {} if answer is None else outputs_of(signature, rationale(reply, inputs["options"]), answer)
+    with suppress(dspy.AdapterParseError):
+        # The last line of a reply that was cut off may be half a value.
+        return PlainAdapter().parse(signature, reply.rpartition("\n")[0] if truncated else reply)
+    return {}
+
+
+def outputs_of(signature: type[dspy.Signature], reasoning: str, answer: Any) -> dict[str, Any]:
+    return {name: reasoning if name == "reasoning" else answer for name in signature.output_fields}
+
+
+def _instructions(signature: type[dspy.Signature], answer: str, reasons: bool, lettered: bool) -> str:
+    if lettered:
+        what = "the letters of those options, separated by commas" if selects_all(signature) else "the option's letter"
+        form = "[X]"
+    else:
+        field = signature.output_fields[answer]
+        described, allowed = field.json_schema_extra["desc"], _allowed(field.annotation)
+        what, form = f"the {answer.replace('_', ' ')}", "X"
+        if not described.startswith("${"):
+            what += f" ({described})"
+        if allowed:
+            what += f", one of: {', '.join(map(str, allowed))}"
+        what += {bool: ", true or false", int: ", a whole number", float: ", a number"}.get(field.annotation, "")
+    if reasons:
+        return f'{signature.instructions}\nReason step by step, then end with "{CUE} {form}." where X is {what}.'
+    return f"{signature.instructions}\nReply only with {'[X], where X is ' if lettered else ''}{what}."
+
+
+def _turn(names: list[str], values: Mapping[str, Any]) -> tuple[str, list[str]]:
+    """A question's text, and its pictures."""
+    lines, pictures = [], [name for name in names if name != "options" and is_picture_field(name, values.get(name))]
+    names = [name for name in names if name not in pictures]
+    for name in names:
+        value = values.get(name)
+        if name == "options" and value:
+            lines.append(str(value if isinstance(value, str) else Lettered(value)))
+        elif text := as_text(value):
+            lines.append(text if len(names) == 1 else f"{name.replace('_', ' ').capitalize()}: {text}")
+    return "\n".join(lines) or "-", pictures_in([values[name] for name in pictures])
+
+
 @lru_cache(maxsize=1_024)
 def _exchange(asked: str, replied: str) -> tuple[lm15.Message, lm15.Message]:
     """Every ballot of a question repeats its demos, and building a message costs more than looking it up."""
@@ -145,42 +176,13 @@ def _allowed(annotation: Any) -> list[Any]:
     return list(get_args(annotation)) if get_origin(annotation) is Literal else []
 
 
-def _instructions(signature: type[dspy.Signature], answer: str, reasons: bool, lettered: bool) -> str:
-    if lettered:
-        what = "the letters of those options, separated by commas" if selects_all(signature) else "the option's letter"
-        form = "[X]"
-    else:
-        field = signature.output_fields[answer]
-        described, allowed = field.json_schema_extra["desc"], _allowed(field.annotation)
-        what, form = f"the {answer.replace('_', ' ')}", "X"
-        what += "" if described.startswith("${") else f" ({described})"
-        what += f", one of: {', '.join(map(str, allowed))}" if allowed else ""
-        what += {bool: ", true or false", int: ", a whole number", float: ", a number"}.get(field.annotation, "")
-    if reasons:
-        return f'{signature.instructions}\nReason step by step, then end with "{CUE} {form}." where X is {what}.'
-    return f"{signature.instructions}\nReply only with {'[X], where X is ' if lettered else ''}{what}."
-
-
-def _turn(names: list[str], values: Mapping[str, Any]) -> tuple[str, list[str]]:
-    """A question's text, and its pictures."""
-    lines, pictures = [], [name for name in names if name != "options" and is_picture_field(name, values.get(name))]
-    names = [name for name in names if name not in pictures]
-    for name in names:
-        value = values.get(name)
-        if name == "options" and value:
-            lines.append(str(value if isinstance(value, str) else Lettered(value)))
-        elif text := as_text(value):
-            lines.append(text if len(names) == 1 else f"{name.replace('_', ' ').capitalize()}: {text}")
-    return "\n".join(lines) or "-", pictures_in([values[name] for name in pictures])
-
-
-class FieldStream:
+class _FieldStream:
     """Stands in for the stream: the reasoning goes out as it comes, and the answer once the reply is whole."""
 
     def __init__(self, read: Callable[[str], dict[str, Any]]) -> None:
         self._stream, self._read = dspy.settings.send_stream, read
         self._listeners = [
-            each for each in dspy.settings.stream_listeners if each.predict is dspy.settings.caller_predict
+            listener for listener in dspy.settings.stream_listeners if listener.predict is dspy.settings.caller_predict
         ]
         self._reply = self._sent = ""
 

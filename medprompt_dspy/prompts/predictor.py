@@ -1,4 +1,4 @@
-"""Predictors whose demos are chosen for each call."""
+"""Predictors whose demos are chosen for each call, and how they present a question to any adapter."""
 
 import copy
 import re
@@ -28,26 +28,21 @@ from medprompt_dspy.support.programs import copy_of, find
 from medprompt_dspy.support.state import reading_saved_program
 from medprompt_dspy.support.text import well_formed
 
+_M = TypeVar("_M", bound=dspy.Module)
+_PLAIN = PlainAdapter()
+# DSPy's default, less its second call in JSON: our reader takes an answer in any format.
+_XML_ONLY = dspy.XMLAdapter(use_native_function_calling=True, use_json_adapter_fallback=False)
+
+_LONGEST_THINKING = 2_000  # Characters.
+
 
 class PredictorCall(NamedTuple):
+    """What one predictor was asked and what it answered, as a transcript holds it."""
+
     signature: Any
     inputs: dict[str, Any]
     outputs: dspy.Prediction
     replies: list[Reply]
-
-
-def shows_options(inputs: Mapping[str, Any], options: list[str]) -> bool:
-    """Whether a predictor's inputs hold just these options in this order, so that its letters are theirs."""
-    if any(isinstance(value, list | tuple) and list(value) == options for value in inputs.values()):
-        return True
-    lines = str(Lettered(options))
-    return any(isinstance(value, str) and lines in value for value in inputs.values())
-
-
-M = TypeVar("M", bound=dspy.Module)
-_PLAIN = PlainAdapter()
-# DSPy's default, less its second call in JSON: our reader takes an answer in any format.
-_XML_ONLY = dspy.XMLAdapter(use_native_function_calling=True, use_json_adapter_fallback=False)
 
 
 class ScopedPredict(dspy.Predict):
@@ -71,9 +66,9 @@ class ScopedPredict(dspy.Predict):
         """Prompt with the nearest demos, dropping the farthest until the prompt fits."""
         signature = dspy.ensure_signature(inputs.pop("signature", self.signature))
         if isinstance(self, Reasoner) and not ALLOWANCE.get().may_reason:
-            signature = without_reasoning(signature)
+            signature = _without_reasoning(signature)
         lm, config = inputs.pop("lm", self.lm) or dspy.settings.lm, inputs.pop("config", {})
-        learned = other_than(inputs, inputs.pop("demos", self.demos))
+        learned = _other_than(inputs, inputs.pop("demos", self.demos))
         supply, nearest = DEMOS.get(), list[dict[str, Any]]()
         try:
             while True:
@@ -93,7 +88,7 @@ class ScopedPredict(dspy.Predict):
     async def _prompt(
         self, signature: Any, demos: list[Any], inputs: dict[str, Any], lm: Any, config: dict[str, Any], mode: Mode
     ) -> dspy.Prediction:
-        signature = with_pictures(signature, [inputs, *demos])
+        signature = _with_pictures(signature, [inputs, *demos])
         lettered = is_multiple_choice(signature) and options_in(inputs) is not None
         prose_will_do = lettered and answer_fields(signature) == ["answer"]
         adapter = dspy.settings.adapter
@@ -101,9 +96,9 @@ class ScopedPredict(dspy.Predict):
             adapter = without_second_call(adapter) if adapter else self.choice_adapter()
         if lettered and is_local(lm):
             config = config | local_hints(lm, adapter, signature, inputs)
-        shown, transcript = presented(signature, inputs), Transcript()
+        shown, transcript = _presented(signature, inputs), Transcript()
         call = dict(shown, signature=signature, lm=lm, config=config)
-        call["demos"] = [presented(signature, demo) for demo in demos]
+        call["demos"] = [_presented(signature, demo) for demo in demos]
         with naming_the_extra(lm), dspy.context(adapter=adapter, **through_gateway(), **transcript.listening()):
             try:
                 prediction = super().forward(**call) if mode is SYNC else await super().aforward(**call)
@@ -120,7 +115,7 @@ class ScopedPredict(dspy.Predict):
             # On a reasoning model, DSPy itself fills the field with all of the thinking, or leaves it out.
             written = prediction.get("reasoning")
             if written is None or str(written).strip() in ("", reply.thinking):
-                prediction.reasoning = typed_like(written, as_rationale(reply.thinking))
+                prediction.reasoning = typed_like(written, _as_rationale(reply.thinking))
         for name, value in prediction.items():
             # An adapter can decode an escape into half an emoji.
             prediction[name] = well_formed(value)
@@ -175,12 +170,25 @@ class Reasoner(ScopedPredict):
         return super().load_state(state)
 
 
-def adopt(module: M) -> M:
+def adopt(module: _M) -> _M:
     """A copy of `module` whose predictors take their demos from an enclosing `KNNDemos`."""
     adopted = copy_of(module)
     for predictor in find(adopted, dspy.Predict).values():
         predictor.__class__ = _scoped(predictor.__class__)
     return adopted
+
+
+def shows_options(inputs: Mapping[str, Any], options: list[str]) -> bool:
+    """Whether a predictor's inputs hold just these options in this order, so that its letters are theirs."""
+    if any(isinstance(value, list | tuple) and list(value) == options for value in inputs.values()):
+        return True
+    lines = str(Lettered(options))
+    return any(isinstance(value, str) and lines in value for value in inputs.values())
+
+
+def typed_like(reasoning: Any, text: str) -> Any:
+    """`dspy.ChainOfThought` gives its reasoning a type of its own."""
+    return dspy.Reasoning(content=text) if isinstance(reasoning, dspy.Reasoning) else text
 
 
 @cache
@@ -192,15 +200,12 @@ def _scoped(kind: type) -> type:
     return type(kind)(kind.__name__, (kind, ScopedPredict), {"__module__": kind.__module__})  # type: ignore[misc]
 
 
-LONGEST_THINKING = 2_000  # Characters.
-
-
 @lru_cache(maxsize=64)
-def without_reasoning(signature: type[dspy.Signature]) -> type[dspy.Signature]:
+def _without_reasoning(signature: type[dspy.Signature]) -> type[dspy.Signature]:
     return signature.delete("reasoning")
 
 
-def with_pictures(signature: Any, questions: Sequence[Mapping[str, Any]]) -> type[dspy.Signature]:
+def _with_pictures(signature: Any, questions: Sequence[Mapping[str, Any]]) -> type[dspy.Signature]:
     """With an input for any picture that it has none for, so that no picture is ever dropped."""
     fields = signature.fields
     for values in questions:
@@ -217,7 +222,7 @@ def _with_picture_input(signature: type[dspy.Signature], name: str, several: boo
     return signature.prepend(name, field, type_=list[dspy.Image] if several else dspy.Image | None)
 
 
-def other_than(inputs: dict[str, Any], demos: list[Any]) -> list[Any]:
+def _other_than(inputs: dict[str, Any], demos: list[Any]) -> list[Any]:
     """An optimizer's demos, less the question being asked."""
     if not demos:
         return demos
@@ -225,7 +230,7 @@ def other_than(inputs: dict[str, Any], demos: list[Any]) -> list[Any]:
     return [demo for demo in demos if stem_key({name: demo.get(name) for name in inputs}) != asked]
 
 
-def presented(signature: type[dspy.Signature], values: Mapping[str, Any]) -> dict[str, Any]:
+def _presented(signature: type[dspy.Signature], values: Mapping[str, Any]) -> dict[str, Any]:
     """Inputs or a demo, so that every adapter shows options as lettered lines, and pictures as pictures."""
     shown, fields = dict(values.items()), signature.input_fields
     for name, field in fields.items():
@@ -242,14 +247,9 @@ def presented(signature: type[dspy.Signature], values: Mapping[str, Any]) -> dic
     return shown
 
 
-def as_rationale(thinking: str) -> str:
+def _as_rationale(thinking: str) -> str:
     """Long thinking keeps its end, where it concludes, from the start of a sentence."""
-    if len(thinking) <= LONGEST_THINKING:
+    if len(thinking) <= _LONGEST_THINKING:
         return thinking
-    end = thinking[-LONGEST_THINKING:]
+    end = thinking[-_LONGEST_THINKING:]
     return re.split(r"(?<=[.!?])\s+|(?<=[。\n])", end, maxsplit=1)[-1].strip() or end
-
-
-def typed_like(reasoning: Any, text: str) -> Any:
-    """`dspy.ChainOfThought` gives its reasoning a type of its own."""
-    return dspy.Reasoning(content=text) if isinstance(reasoning, dspy.Reasoning) else text

@@ -11,7 +11,7 @@ from medprompt_dspy.questions.records import SourceRow, from_records
 from medprompt_dspy.questions.tables import from_text, read_rows
 
 SPLITS = ("test", "train", "validation")
-MEDICAL_SUBJECTS = (
+_MEDICAL_SUBJECTS = (
     "clinical_knowledge",
     "medical_genetics",
     "anatomy",
@@ -41,6 +41,12 @@ class Benchmark(NamedTuple):
     file_keys: KeyFormat | None = None
     columns: Columns | None = None
     category: str | None = None  # The one subject to keep.
+
+
+class Split(NamedTuple):
+    rows: list[SourceRow]
+    key_format: KeyFormat | None
+    origin: str
 
 
 _MMLU_PRO = Benchmark(
@@ -116,7 +122,7 @@ BENCHMARKS = {
             {"test": [[f"test/{subject}_test.csv"]], "train": [[f"dev/{subject}_dev.csv", f"val/{subject}_val.csv"]]},
             file_keys="letter",
         )
-        for subject in MEDICAL_SUBJECTS + OTHER_SUBJECTS
+        for subject in _MEDICAL_SUBJECTS + OTHER_SUBJECTS
     },
 }
 
@@ -124,13 +130,7 @@ BENCHMARKS = {
 def benchmark_named(source: object) -> str | None:
     """The benchmark that `source` names, in any case, with or without "mmlu_"."""
     name = source.lower().replace("-", "_").replace("/", "_") if isinstance(source, str) else ""
-    return next((each for each in (name, f"mmlu_{name}") if each in BENCHMARKS), None)
-
-
-class Split(NamedTuple):
-    rows: list[SourceRow]
-    key_format: KeyFormat | None
-    origin: str
+    return next((spelling for spelling in (name, f"mmlu_{name}") if spelling in BENCHMARKS), None)
 
 
 def read_split(name: str, split: str, data_dir: Path | None) -> Split:
@@ -164,15 +164,16 @@ def _published(benchmark: Benchmark, split: str) -> Split:
     import datasets
 
     splits = benchmark.hub_splits[split]
-    rows = from_records(row for each in splits for row in datasets.load_dataset(*benchmark.hub, split=each).to_list())
+    tables = (datasets.load_dataset(*benchmark.hub, split=hub_split) for hub_split in splits)
+    rows = from_records(row for table in tables for row in table.to_list())
     return Split(rows, benchmark.hub_keys, f"{benchmark.hub[0]} ({' + '.join(splits)})")
 
 
 def _from_files(benchmark: Benchmark, split: str, folder: Path) -> Split:
     choices = benchmark.files[split]
-    names = next((each for each in choices if all((folder / file).is_file() for file in each)), None)
+    names = next((files for files in choices if all((folder / file).is_file() for file in files)), None)
     if names is None:
-        wanted = " or ".join(" and ".join(each) for each in choices)
+        wanted = " or ".join(" and ".join(files) for files in choices)
         raise QuestionFileError(f"{folder} doesn't hold {wanted}.")
     rows = [row for file in names for row in read_rows(folder / file, None, None)]
     if len(names) > 1:

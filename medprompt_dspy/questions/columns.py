@@ -11,7 +11,7 @@ from medprompt_dspy.answers.options import POSITIONS
 from medprompt_dspy.errors import QuestionFileError
 
 Columns = Mapping[str, str | Sequence[str]]
-Kind = Literal["options", "distractors", "yes/no/maybe", "open"]
+_Kind = Literal["options", "distractors", "yes/no/maybe", "open"]
 ROLES = ("question", "options", "answer", "context", "images", "distractors")
 
 QUESTION_NAMES = ("question", "questiontext", "questionstem", "stem", "sent1", "题目", "题干", "问题")
@@ -37,9 +37,11 @@ _KEY_NAMES = (
 )
 _HINT = re.compile(r"(?s)(?:\s[-–—]\s|:|\n)\s*\S+\s+\S.*|\[[^\[\]]{3,}\]")
 
+_QUOTED = re.compile(r"""("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')(\s+(?=["']))?""")
+
 
 class Layout(NamedTuple):
-    kind: Kind
+    kind: _Kind
     question: str
     options: list[str]  # One column that holds them all, or one column each.
     distractors: list[str]  # Wrong answers, where the key's column holds the right one's text.
@@ -49,21 +51,12 @@ class Layout(NamedTuple):
     first_number: int | None  # What the option columns count from, if they are numbered.
 
 
-def is_blank(cell: Any) -> bool:
-    return cell is None or (isinstance(cell, str) and not cell.strip()) or (isinstance(cell, float) and cell != cell)
+class RowError(ValueError):
+    """One row is invalid, and the rest may still be used."""
 
 
-@lru_cache(maxsize=4096)
-def plain(name: str) -> str:
-    """A column's name without case, punctuation or an aside such as "(optional)"."""
-    return re.sub(r"\([^()]{3,}\)|[\W_]", "", name.casefold().replace("#", "no"))
-
-
-def without_hint(name: str) -> str:
-    """The plain name of a header such as "Answer 1 - up to 75 characters"."""
-    bare = plain(_HINT.sub("", name))
-    # "A: some text" is an option in a file that has no header.
-    return bare if len(bare) > 1 else plain(name)
+class Unreadable(str):
+    """Why a cell's text is lost. It is an error only in a column that is used."""
 
 
 def find_columns(header: Sequence[str], named: Columns | None, unusable: Collection[str] = ()) -> Layout | None:
@@ -102,7 +95,7 @@ def find_columns(header: Sequence[str], named: Columns | None, unusable: Collect
     if not (options or distractors or "options" in given):
         options = [name for name in first(["answers"]) if name not in keys]
 
-    kind: Kind
+    kind: _Kind
     if options:
         kind = "options"
     elif given.get("options") == []:
@@ -136,34 +129,21 @@ def find_columns(header: Sequence[str], named: Columns | None, unusable: Collect
     )
 
 
-def _option_columns(columns: dict[str, str]) -> tuple[list[str], int | None, str | None]:
-    """The longest run such as opa, opb, or Option 1, Option 2; what it counts from; and any column after a gap."""
-    families: dict[tuple[str, bool], dict[int, str]] = {}
-    for key, name in columns.items():
-        if match := _ONE_OPTION.fullmatch(key):
-            numbered = match["mark"].isdigit()
-            place = int(match["mark"]) if numbered else POSITIONS[match["mark"].upper()]
-            families.setdefault((match["stem"], numbered), {})[place] = name
-    runs: list[tuple[list[str], int | None, str | None]] = []
-    for (_, numbered), names in families.items():
-        start = int(numbered and 0 not in names)
-        end = next(place for place in range(start, start + len(names) + 1) if place not in names)
-        if end - start >= 2:
-            runs.append(
-                ([names[place] for place in range(start, end)], start if numbered else None, names.get(end + 1))
-            )
-    return max(runs, key=lambda run: len(run[0]), default=([], None, None))
+@lru_cache(maxsize=4096)
+def plain(name: str) -> str:
+    """A column's name without case, punctuation or an aside such as "(optional)"."""
+    return re.sub(r"\([^()]{3,}\)|[\W_]", "", name.casefold().replace("#", "no"))
 
 
-_QUOTED = re.compile(r"""("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')(\s+(?=["']))?""")
+def without_hint(name: str) -> str:
+    """The plain name of a header such as "Answer 1 - up to 75 characters"."""
+    bare = plain(_HINT.sub("", name))
+    # "A: some text" is an option in a file that has no header.
+    return bare if len(bare) > 1 else plain(name)
 
 
-class RowError(ValueError):
-    """One row is invalid, and the rest may still be used."""
-
-
-class Unreadable(str):
-    """Why a cell's text is lost. It is an error only in a column that is used."""
+def is_blank(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip()) or (isinstance(cell, float) and cell != cell)
 
 
 def cell_text(cell: Any) -> str:
@@ -185,10 +165,29 @@ def parsed_list(text: str) -> Any:
     """The list or mapping that `text` spells in JSON or Python, or None."""
     if text[:1] + text[-1:] in ("[]", "{}"):
         # NumPy prints a list without commas, and Python would join its items.
-        source = _QUOTED.sub(lambda item: item[1] + "," * bool(item[2]), text)
+        source = _QUOTED.sub(lambda item: f"{item[1]}," if item[2] else item[1], text)
         for parse in (partial(json.loads, parse_float=str), ast.literal_eval):
             try:
                 return parse(source)
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 continue
     return None
+
+
+def _option_columns(columns: dict[str, str]) -> tuple[list[str], int | None, str | None]:
+    """The longest run such as opa, opb, or Option 1, Option 2; what it counts from; and any column after a gap."""
+    families: dict[tuple[str, bool], dict[int, str]] = {}
+    for key, name in columns.items():
+        if match := _ONE_OPTION.fullmatch(key):
+            numbered = match["mark"].isdigit()
+            place = int(match["mark"]) if numbered else POSITIONS[match["mark"].upper()]
+            families.setdefault((match["stem"], numbered), {})[place] = name
+    runs: list[tuple[list[str], int | None, str | None]] = []
+    for (_, numbered), names in families.items():
+        start = int(numbered and 0 not in names)
+        end = next(place for place in range(start, start + len(names) + 1) if place not in names)
+        if end - start >= 2:
+            runs.append(
+                ([names[place] for place in range(start, end)], start if numbered else None, names.get(end + 1))
+            )
+    return max(runs, key=lambda run: len(run[0]), default=([], None, None))

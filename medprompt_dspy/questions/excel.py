@@ -8,19 +8,31 @@ from collections import defaultdict
 from collections.abc import Iterable
 from decimal import ROUND_HALF_UP, Context, Decimal
 from fractions import Fraction
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from medprompt_dspy.errors import QuestionFileError
 from medprompt_dspy.questions.columns import Unreadable, is_blank
-from medprompt_dspy.support.limits import MAX_FILE_BYTES
+from medprompt_dspy.questions.records import check_unpacked_size
 from medprompt_dspy.support.text import printable
 
 _SCRIPTS = {"superscript": ("^", "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻"), "subscript": ("_", "₀₁₂₃₄₅₆₇₈₉₊₋₋")}
 _SCRIPTED = "0123456789+-−"
 
 Grid = list[tuple[int, list[Any]]]
-Cells = dict[tuple[int, int], Any]
+_Cells = dict[tuple[int, int], Any]
+
+# The parts of a number format.
+_DIGITS = re.compile(
+    r"(?i:General)|(?P<whole>[#0?,]*[#0?]|(?=\.[0#?]))(?:\.(?P<fixed>0*)(?P<optional>[#?]*))?"
+    r"(?P<thousands>,*)(?P<exponent>E\+0+)?"
+)
+_FRACTION = re.compile(r"(?P<whole>[#0?]+ +)?[#0?]+/(?:(?P<denominator>[1-9]\d*)|(?P<places>[#0?]+))")
+_LITERAL = re.compile(r'"([^"]*)"|\\(.)|\[\$([^\]-]*)[^\]]*\]|\[[^\]]*\]|[_*].|@')
+_CONDITION = re.compile(r"\[[<>=]")
+_PLACEHOLDER = re.compile(r"[0#?]")
+_BLANK = "\0"
 
 logger = logging.getLogger(__name__)
 
@@ -29,19 +41,7 @@ def read_workbook(path: Path) -> dict[str, Grid]:
     try:
         return _read_xls(path) if path.suffix.lower() == ".xls" else _read_xlsx(path)
     except (zipfile.BadZipFile, KeyError, SyntaxError) as error:
-        raise QuestionFileError(f"it can't be read as a workbook: {error}.") from error
-
-
-def _grid(cells: Cells, merged: Iterable[tuple[int, int, int]]) -> Grid:
-    """Rows from cells numbered from 1. A cell merged down several rows, as a shared case is, belongs to each."""
-    rows: defaultdict[int, dict[int, Any]] = defaultdict(dict)
-    for (row, column), cell in cells.items():
-        if not is_blank(cell):
-            rows[row][column] = cell
-    for top, bottom, column in merged:
-        for row in filter(rows.__contains__, range(top + 1, bottom + 1)):
-            rows[row][column] = cells.get((top, column))
-    return [(row, [rows[row].get(column + 1) for column in range(max(rows[row]))]) for row in sorted(rows)]
+        raise _not_a_workbook(error) from error
 
 
 def _read_xlsx(path: Path) -> dict[str, Grid]:
@@ -50,8 +50,7 @@ def _read_xlsx(path: Path) -> dict[str, Grid]:
     from openpyxl.utils.escape import unescape
 
     with zipfile.ZipFile(path) as archive:
-        if sum(member.file_size for member in archive.infolist()) > MAX_FILE_BYTES:
-            raise QuestionFileError(f"it unpacks to more than the limit of {MAX_FILE_BYTES:,} bytes.")
+        check_unpacked_size(member.file_size for member in archive.infolist())
         if any(name.startswith("xl/media/") for name in archive.namelist()):
             advice = "Save them beside the workbook, and put their names in a column called 'images'."
             logger.warning("%s: no model sees the pictures pasted into it. %s", printable(str(path)), advice)
@@ -69,7 +68,7 @@ def _read_xlsx(path: Path) -> dict[str, Grid]:
         value = cell.value
         if isinstance(value, CellRichText):
             value = "".join(run if isinstance(run, str) else _scripted(run.text, run.font.vertAlign) for run in value)
-        return unescape(value) if isinstance(value, str) else as_shown(value, cell.number_format)
+        return unescape(value) if isinstance(value, str) else _as_shown(value, cell.number_format)
 
     return {
         sheet.title: _grid(
@@ -87,7 +86,7 @@ def _read_xls(path: Path) -> dict[str, Grid]:
     try:
         book = xlrd.open_workbook(path, formatting_info=True)
     except (xlrd.XLRDError, xlrd.compdoc.CompDocError) as error:
-        raise QuestionFileError(f"it can't be read as a workbook: {error}.") from error
+        raise _not_a_workbook(error) from error
 
     def shown(sheet: Any, row: int, column: int) -> Any:
         cell = sheet.cell(row, column)
@@ -96,10 +95,11 @@ def _read_xls(path: Path) -> dict[str, Grid]:
         if runs := sheet.rich_text_runlist_map.get((row, column)):
             starts = [0, *(start for start, _ in runs), None]
             scripts = [None, *([None, *_SCRIPTS][book.font_list[font].escapement] for _, font in runs)]
-            return "".join(_scripted(cell.value[starts[at] : starts[at + 1]], each) for at, each in enumerate(scripts))
+            texts = (cell.value[start:end] for start, end in pairwise(starts))
+            return "".join(map(_scripted, texts, scripts))
         value = bool(cell.value) if cell.ctype == xlrd.XL_CELL_BOOLEAN else cell.value
         value = xlrd.xldate_as_datetime(value, book.datemode) if cell.ctype == xlrd.XL_CELL_DATE else value
-        return as_shown(value, book.format_map[book.xf_list[cell.xf_index].format_key].format_str)
+        return _as_shown(value, book.format_map[book.xf_list[cell.xf_index].format_key].format_str)
 
     return {
         sheet.name: _grid(
@@ -110,6 +110,22 @@ def _read_xls(path: Path) -> dict[str, Grid]:
     }
 
 
+def _not_a_workbook(error: Exception) -> QuestionFileError:
+    return QuestionFileError(f"it can't be read as a workbook: {error}.")
+
+
+def _grid(cells: _Cells, merged: Iterable[tuple[int, int, int]]) -> Grid:
+    """Rows from cells numbered from 1. A cell merged down several rows, as a shared case is, belongs to each."""
+    rows: defaultdict[int, dict[int, Any]] = defaultdict(dict)
+    for (row, column), cell in cells.items():
+        if not is_blank(cell):
+            rows[row][column] = cell
+    for top, bottom, column in merged:
+        for row in filter(rows.__contains__, range(top + 1, bottom + 1)):
+            rows[row][column] = cells.get((top, column))
+    return [(row, [rows[row].get(column + 1) for column in range(max(rows[row]))]) for row in sorted(rows)]
+
+
 def _scripted(text: str, script: str | None) -> str:
     if script not in _SCRIPTS or not text.strip():
         return text
@@ -117,18 +133,7 @@ def _scripted(text: str, script: str | None) -> str:
     return f"{mark}({text})" if text.strip(_SCRIPTED + " ") else text.translate(str.maketrans(_SCRIPTED, glyphs))
 
 
-_DIGITS = re.compile(
-    r"(?i:General)|(?P<whole>[#0?,]*[#0?]|(?=\.[0#?]))(?:\.(?P<fixed>0*)(?P<optional>[#?]*))?"
-    r"(?P<thousands>,*)(?P<exponent>E\+0+)?"
-)
-_FRACTION = re.compile(r"(?P<whole>[#0?]+ +)?[#0?]+/(?:(?P<denominator>[1-9]\d*)|(?P<places>[#0?]+))")
-_LITERAL = re.compile(r'"([^"]*)"|\\(.)|\[\$([^\]-]*)[^\]]*\]|\[[^\]]*\]|[_*].|@')
-_CONDITION = re.compile(r"\[[<>=]")
-_PLACEHOLDER = re.compile(r"[0#?]")
-_BLANK = "\0"
-
-
-def as_shown(value: Any, number_format: str | None) -> Any:
+def _as_shown(value: Any, number_format: str | None) -> Any:
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
         return Unreadable(f"Excel turned a cell into {value}: format the column as Text and type the cell again")
     if isinstance(value, bool):
@@ -141,7 +146,7 @@ def as_shown(value: Any, number_format: str | None) -> Any:
             f"the cell {value:.15g} has the format {number_format!r}, which can't be followed: format the column as "
             "Text and type the cell again"
         )
-    return "-" * (value < 0) + text.strip()
+    return f"-{text.strip()}" if value < 0 else text.strip()
 
 
 def _formatted(value: float, form: str) -> str | None:

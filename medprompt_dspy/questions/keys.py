@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from medprompt_dspy.answers.options import LETTERS, letter_position, text_positions
 from medprompt_dspy.questions.columns import RowError, cell_text, parsed_list
@@ -10,7 +10,7 @@ from medprompt_dspy.questions.options import PREFIX
 from medprompt_dspy.support.text import one_line, shorten
 
 KeyFormat = Literal["letter", "text", "0-based", "1-based"]
-KEY_FORMATS: tuple[KeyFormat, ...] = ("letter", "text", "0-based", "1-based")
+KEY_FORMATS: tuple[KeyFormat, ...] = get_args(KeyFormat)
 Key = tuple[int, ...]
 """The positions of the right options, in order."""
 Readings = dict[str, set[Key]]
@@ -36,14 +36,14 @@ class SeveralAnswersError(RowError):
 
 def readings_of(cell: Any, options: list[str], key_format: KeyFormat | None, select_all: bool) -> Readings:
     """Every way in which the cell names options."""
-    parts = [cell_text(each) for each in (cell if isinstance(cell, list | tuple) else [cell])]
+    parts = [cell_text(part) for part in (cell if isinstance(cell, list | tuple) else [cell])]
     if not any(parts):
         raise RowError("it has no key")
     if len(parts) > 1 and not select_all:
         raise SeveralAnswersError(cell)
     found = _together(parts, options)
     if len(parts) == 1 and (select_all or not found):
-        apart = next(filter(None, (_together(each, options) for each in _splits(parts[0]))), {})
+        apart = next(filter(None, (_together(split, options) for split in _splits(parts[0]))), {})
         if not select_all and any(len(key) > 1 for keys in apart.values() for key in keys):
             raise SeveralAnswersError(cell)
         # Here "1,0" is two options, and not the number one.
@@ -53,6 +53,45 @@ def readings_of(cell: Any, options: list[str], key_format: KeyFormat | None, sel
         kinds = f"read as {key_format}, names none" if key_format else "is no letter, text or number of any"
         raise RowError(f"the key {shorten(', '.join(parts))!r} {kinds} of its {len(options)} options")
     return readings
+
+
+class KeyColumn:
+    """What the unambiguous rows of one column show about its format."""
+
+    def __init__(self, rows: Iterable[Readings]) -> None:
+        self._shown: set[str] = set()
+        self._bases: set[str] = set()
+        for readings in rows:
+            kinds = {"number" if kind in _NUMBERS else kind for kind in readings}
+            if len(kinds) == 1:
+                self._shown |= _NUMBERS if kinds == {"number"} else kinds
+            if len(readings) == 1:
+                self._bases |= readings.keys() & _NUMBERS
+
+    def narrow(self, readings: Readings, first_number: int | None) -> Readings:
+        """`first_number` is what the row's options count from, which decides if the other rows don't."""
+        readings = {kind: keys for kind, keys in readings.items() if kind in self._shown} or readings
+        bases = self._bases or (_NUMBERS if first_number is None else {f"{first_number}-based"})
+        ruled_out = _NUMBERS - bases
+        return {kind: keys for kind, keys in readings.items() if kind not in ruled_out} or readings
+
+
+def settle(columns: list[Readings]) -> Key:
+    """The one key that all of a row's key columns allow."""
+    keys = set.intersection(*(set().union(*readings.values()) for readings in columns))
+    if len(keys) == 1:
+        return keys.pop()
+    if not keys:
+        raise RowError("its key columns name different options")
+    if len(columns[0]) == 1:
+        raise RowError("the key is the text of several options: give the letter")
+    meanings = " or ".join(
+        f"option {' and '.join(LETTERS[at] for at in min(keys))} ({kind})" for kind, keys in columns[0].items()
+    )
+    raise AmbiguousKeyError(
+        f"the key could mean {meanings}, and the other rows don't settle it. "
+        f"Say which with --key-format (key_format= in Python): {', '.join(columns[0])}."
+    )
 
 
 def _splits(key: str) -> Iterator[list[str]]:
@@ -96,42 +135,3 @@ def _readings_of_one(key: str, options: list[str]) -> Readings:
         kind: {(at,) for at in found[kind] if at is not None and 0 <= at < len(options)} for kind in found
     }
     return {kind: keys for kind, keys in valid.items() if keys}
-
-
-class KeyColumn:
-    """What the unambiguous rows of one column show about its format."""
-
-    def __init__(self, rows: Iterable[Readings]) -> None:
-        self._shown: set[str] = set()
-        self._bases: set[str] = set()
-        for readings in rows:
-            kinds = {"number" if kind in _NUMBERS else kind for kind in readings}
-            if len(kinds) == 1:
-                self._shown |= _NUMBERS if kinds == {"number"} else kinds
-            if len(readings) == 1:
-                self._bases |= readings.keys() & _NUMBERS
-
-    def narrow(self, readings: Readings, first_number: int | None) -> Readings:
-        """`first_number` is what the row's options count from, which decides if the other rows don't."""
-        readings = {kind: keys for kind, keys in readings.items() if kind in self._shown} or readings
-        bases = self._bases or (_NUMBERS if first_number is None else {f"{first_number}-based"})
-        ruled_out = _NUMBERS - bases
-        return {kind: keys for kind, keys in readings.items() if kind not in ruled_out} or readings
-
-
-def settle(columns: list[Readings]) -> Key:
-    """The one key that all of a row's key columns allow."""
-    keys = set.intersection(*(set().union(*readings.values()) for readings in columns))
-    if len(keys) == 1:
-        return keys.pop()
-    if not keys:
-        raise RowError("its key columns name different options")
-    if len(columns[0]) == 1:
-        raise RowError("the key is the text of several options: give the letter")
-    meanings = " or ".join(
-        f"option {' and '.join(LETTERS[at] for at in min(keys))} ({kind})" for kind, keys in columns[0].items()
-    )
-    raise AmbiguousKeyError(
-        f"the key could mean {meanings}, and the other rows don't settle it. "
-        f"Say which with --key-format (key_format= in Python): {', '.join(columns[0])}."
-    )

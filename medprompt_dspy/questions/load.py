@@ -19,7 +19,16 @@ from medprompt_dspy.questions.tables import read_rows
 from medprompt_dspy.support.limits import require_one_of
 from medprompt_dspy.support.text import printable
 
-_WORDS = {
+# DSPy hides fields whose names start with `dspy_`.
+ROW_FIELD = "dspy_row"
+"""An example's row, as errors number it."""
+SOURCE_FIELD = "dspy_source"
+"""An example's file, without its folders, or its benchmark and split."""
+BENCHMARK_FIELD = "dspy_benchmark"
+"""Marks a benchmark's test questions, so that the eyes-off split survives slicing."""
+
+_OWN_FIELDS = ("question", "options", "answer", "context", ROW_FIELD, SOURCE_FIELD)
+_ROLE_WORDS = {
     "question": "the question",
     "context": "the context",
     "images": "the pictures",
@@ -27,6 +36,16 @@ _WORDS = {
     "distractors": "the wrong options",
     "answer": "the key",
 }
+_KIND_NOTES = {
+    "distractors": "the right answer is put among the wrong ones in a seeded order",
+    "yes/no/maybe": "the options are yes, no and maybe",
+    "open": "there are no options",
+}
+
+_SAMPLES = Path(__file__).with_name("samples.jsonl")
+_PROBLEMS_SHOWN = 5
+
+logger = logging.getLogger(__name__)
 
 
 class Questions(list[dspy.Example]):
@@ -45,96 +64,6 @@ class Questions(list[dspy.Example]):
         self.columns: dict[str, list[str]] = {}
         self.layout = ""
         self.origin = ""
-
-
-def describe(columns: dict[str, list[str]], notes: list[str], unseen: list[str]) -> str:
-    roles = [f"{words} from {_listed(map(repr, columns[role]))}" for role, words in _WORDS.items() if role in columns]
-    clauses = [f"Read {', '.join(roles)}", *notes, *([f"no model sees {_listed(unseen, 'or')}"] if unseen else [])]
-    return "; ".join(clauses) + "."
-
-
-def _listed(names: Iterable[str], word: str = "and") -> str:
-    *others, last = names
-    return f"{', '.join(others)} {word} {last}" if others else last
-
-
-ROW_FIELD = "dspy_row"
-"""An example's row, as errors number it. DSPy hides `dspy_` fields."""
-SOURCE_FIELD = "dspy_source"
-"""An example's file, without its folders, or its benchmark and split."""
-
-_OWN_FIELDS = ("question", "options", "answer", "context", ROW_FIELD, SOURCE_FIELD)
-_KIND_NOTES = {
-    "distractors": "the right answer is put among the wrong ones in a seeded order",
-    "yes/no/maybe": "the options are yes, no and maybe",
-    "open": "there are no options",
-}
-
-
-def to_examples(rows: list[SourceRow], reading: Reading) -> Questions:
-    """The valid rows as examples, with the others in `skipped`."""
-    problems = Problems()
-    drafts = read_drafts(
-        [row for row in rows if row.problem or not all(map(is_blank, row.cells.values()))], reading, problems
-    )
-    labels = read_labels(drafts, reading, problems) if reading.keys else None
-    kept = [draft for draft in drafts if draft.row.number not in problems]
-    examples = (_example(draft, labels, reading.source) for draft in kept)
-    questions = Questions(examples, (problems[number] for number in sorted(problems)))
-    if kept:
-        questions.columns = _columns_taken(kept, labels)
-        questions.layout = describe(questions.columns, _notes(kept, labels), _unseen(rows, questions.columns))
-    return questions
-
-
-def _example(draft: Draft, labels: Labels | None, source: str) -> dspy.Example:
-    row, layout, inputs, _ = draft
-    used = {*_OWN_FIELDS, layout.question, *layout.options, *layout.distractors, *layout.images}
-    used.update(layout.keys if labels or layout.distractors else (), ["images"] if layout.images else ())
-    metadata = {name: cell for name, cell in row.cells.items() if name not in used}
-    label = labels.fields[row.number] if labels else {}
-    fields = {**inputs, **label, **metadata, ROW_FIELD: row.number, SOURCE_FIELD: source}
-    return dspy.Example(fields).with_inputs(*inputs)
-
-
-def _columns_taken(drafts: list[Draft], labels: Labels | None) -> dict[str, list[str]]:
-    layouts = list({id(draft.layout): draft.layout for draft in drafts}.values())
-    right_answers = [name for layout in layouts if layout.distractors for name in layout.keys]
-    roles = {
-        "question": [layout.question for layout in layouts],
-        "options": [name for layout in layouts for name in layout.options],
-        "distractors": [name for layout in layouts for name in layout.distractors],
-        "answer": [*(labels.columns if labels else ()), *right_answers],
-        "context": [name for layout in layouts for name in layout.context],
-        "images": [name for layout in layouts for name in layout.images],
-    }
-    return {role: list(dict.fromkeys(names)) for role, names in roles.items() if names}
-
-
-def _notes(drafts: list[Draft], labels: Labels | None) -> list[str]:
-    kinds = {draft.layout.kind for draft in drafts}
-    notes = [note for kind, note in _KIND_NOTES.items() if kind in kinds]
-    if labels is None:
-        notes.append("no keys were read")
-    elif not labels.columns:
-        notes.append("the key is the option marked as correct")
-    elif any("solution" in fields for fields in labels.fields.values()):
-        notes.append("the key is the number after '####'")
-    return notes
-
-
-def _unseen(rows: list[SourceRow], columns: dict[str, list[str]]) -> list[str]:
-    taken = {name for names in columns.values() for name in names}
-    named = [repr(name) for name in dict.fromkeys(name for row in rows for name in row.cells) if name not in taken]
-    return named + [f"the unnamed column {place}" for place in sorted({at for row in rows for at in row.unnamed})]
-
-
-BENCHMARK_FIELD = "dspy_benchmark"
-"""Marks a benchmark's test questions, so that the eyes-off split survives slicing. DSPy hides `dspy_` fields."""
-SAMPLES = Path(__file__).with_name("samples.jsonl")
-_PROBLEMS_SHOWN = 5
-
-logger = logging.getLogger(__name__)
 
 
 def load_questions(
@@ -192,7 +121,7 @@ def load_questions(
         else:
             rows, name, folder = from_table(source), type(source).__name__, None
         reading = Reading(name, columns, key_format, keys, select_all, folder)
-        questions = _checked(to_examples(rows, reading), skip_invalid)
+        questions = _checked(_to_examples(rows, reading), skip_invalid)
     for problem in questions.skipped:
         logger.warning("%s", printable(f"{where}: left out {problem}."))
     return questions
@@ -200,20 +129,22 @@ def load_questions(
 
 def _checked(questions: Questions, skip_invalid: bool) -> Questions:
     if questions.skipped and not (skip_invalid and questions):
-        more = len(questions.skipped) - _PROBLEMS_SHOWN
-        listed = "; ".join(questions.skipped[:_PROBLEMS_SHOWN]) + (f"; and {more:,} more" if more > 0 else "")
-        advice = " Fix the file, or leave such rows out with --skip-invalid (skip_invalid=True)." * bool(questions)
-        raise QuestionFileError(f"{listed}.{advice}")
+        message = "; ".join(questions.skipped[:_PROBLEMS_SHOWN])
+        if (more := len(questions.skipped) - _PROBLEMS_SHOWN) > 0:
+            message += f"; and {more:,} more"
+        if questions:
+            message += ". Fix the file, or leave such rows out with --skip-invalid (skip_invalid=True)"
+        raise QuestionFileError(f"{message}.")
     if not questions:
         raise QuestionFileError("it holds no questions.")
     return questions
 
 
 def _samples(split: str, select_all: bool) -> Questions:
-    rows = [row for row in read_rows(SAMPLES, None, None) if row.cells["split"] == split]
+    rows = [row for row in read_rows(_SAMPLES, None, None) if row.cells["split"] == split]
     if not rows:
         raise QuestionFileError(f"samples: it has no {split} split.")
-    return to_examples(rows, Reading(f"samples ({split})", select_all=select_all))
+    return _to_examples(rows, Reading(f"samples ({split})", select_all=select_all))
 
 
 def _benchmark(name: str, split: str, data_dir: Path | None, select_all: bool) -> Questions:
@@ -223,7 +154,7 @@ def _benchmark(name: str, split: str, data_dir: Path | None, select_all: bool) -
         for example in questions:
             example[BENCHMARK_FIELD] = name
         return questions
-    earlier = [_whole_split(name, each, data_dir, select_all) for each in SPLITS[: SPLITS.index(split)]]
+    earlier = [_whole_split(name, before, data_dir, select_all) for before in SPLITS[: SPLITS.index(split)]]
     taken = {copy_key(example.inputs()) for examples in earlier for example in examples}
     questions[:] = [example for example in questions if copy_key(example.inputs()) not in taken]
     if split == "validation" and not questions:
@@ -239,6 +170,82 @@ def _whole_split(name: str, split: str, data_dir: Path | None, select_all: bool)
         rows, key_format, origin = read_split(name, split, data_dir)
         reading = Reading(f"{name} ({split})", BENCHMARKS[name].columns, key_format, select_all=select_all)
         # A pool can spare a broken row, but a scored set can't lose one unnoticed.
-        questions = _checked(to_examples(rows, reading), skip_invalid=split == "train")
+        questions = _checked(_to_examples(rows, reading), skip_invalid=split == "train")
     questions.origin = origin
     return questions
+
+
+def _to_examples(rows: list[SourceRow], reading: Reading) -> Questions:
+    """The valid rows as examples, with the others in `skipped`."""
+    problems = Problems()
+    drafts = read_drafts(
+        [row for row in rows if row.problem or not all(map(is_blank, row.cells.values()))], reading, problems
+    )
+    labels = read_labels(drafts, reading, problems) if reading.keys else None
+    kept = [draft for draft in drafts if draft.row.number not in problems]
+    examples = (_example(draft, labels, reading.source) for draft in kept)
+    questions = Questions(examples, (problems[number] for number in sorted(problems)))
+    if kept:
+        questions.columns = _columns_taken(kept, labels)
+        questions.layout = _describe(questions.columns, _notes(kept, labels), _unseen(rows, questions.columns))
+    return questions
+
+
+def _example(draft: Draft, labels: Labels | None, source: str) -> dspy.Example:
+    row, layout, inputs, _ = draft
+    used = {*_OWN_FIELDS, layout.question, *layout.options, *layout.distractors, *layout.images}
+    if labels or layout.distractors:
+        used.update(layout.keys)
+    if layout.images:
+        used.add("images")
+    metadata = {name: cell for name, cell in row.cells.items() if name not in used}
+    label = labels.fields[row.number] if labels else {}
+    fields = {**inputs, **label, **metadata, ROW_FIELD: row.number, SOURCE_FIELD: source}
+    return dspy.Example(fields).with_inputs(*inputs)
+
+
+def _columns_taken(drafts: list[Draft], labels: Labels | None) -> dict[str, list[str]]:
+    layouts = list({id(draft.layout): draft.layout for draft in drafts}.values())
+    right_answers = [name for layout in layouts if layout.distractors for name in layout.keys]
+    roles = {
+        "question": [layout.question for layout in layouts],
+        "options": [name for layout in layouts for name in layout.options],
+        "distractors": [name for layout in layouts for name in layout.distractors],
+        "answer": [*(labels.columns if labels else ()), *right_answers],
+        "context": [name for layout in layouts for name in layout.context],
+        "images": [name for layout in layouts for name in layout.images],
+    }
+    return {role: list(dict.fromkeys(names)) for role, names in roles.items() if names}
+
+
+def _notes(drafts: list[Draft], labels: Labels | None) -> list[str]:
+    kinds = {draft.layout.kind for draft in drafts}
+    notes = [note for kind, note in _KIND_NOTES.items() if kind in kinds]
+    if labels is None:
+        notes.append("no keys were read")
+    elif not labels.columns:
+        notes.append("the key is the option marked as correct")
+    elif any("solution" in fields for fields in labels.fields.values()):
+        notes.append("the key is the number after '####'")
+    return notes
+
+
+def _unseen(rows: list[SourceRow], columns: dict[str, list[str]]) -> list[str]:
+    taken = {name for names in columns.values() for name in names}
+    named = [repr(name) for name in dict.fromkeys(name for row in rows for name in row.cells) if name not in taken]
+    return named + [f"the unnamed column {place}" for place in sorted({at for row in rows for at in row.unnamed})]
+
+
+def _describe(columns: dict[str, list[str]], notes: list[str], unseen: list[str]) -> str:
+    roles = [
+        f"{words} from {_listed(map(repr, columns[role]))}" for role, words in _ROLE_WORDS.items() if role in columns
+    ]
+    clauses = [f"Read {', '.join(roles)}", *notes]
+    if unseen:
+        clauses.append(f"no model sees {_listed(unseen, 'or')}")
+    return "; ".join(clauses) + "."
+
+
+def _listed(names: Iterable[str], word: str = "and") -> str:
+    *others, last = names
+    return f"{', '.join(others)} {word} {last}" if others else last

@@ -55,6 +55,19 @@ def among_distractors(question: str, right: dict[str, Any], wrong: dict[str, Any
     return Options(texts, marked=tuple(at for at, text in enumerate(texts) if text in right_texts))
 
 
+def unpacked(cell: Any) -> list[Any]:
+    """The options in one cell."""
+    return [_first(fields, _TEXT_FIELDS) if (fields := _fields(option)) else option for option in _in_order(cell)[0]]
+
+
+def unlettered(rows: list[list[str]]) -> list[list[str]]:
+    """Each row's options without "A)" and the like, where those letters are the options' own places."""
+    prefixes = [[_own_prefix(option, at) for at, option in enumerate(options)] for options in rows]
+    # One row can't tell "A. aspirin" from "A. fumigatus", but a bank that letters most of its rows can.
+    is_the_style = sum(map(all, prefixes)) > max(1, len(rows) / 2)
+    return [_bare(options, own, is_the_style) for options, own in zip(rows, prefixes, strict=True)]
+
+
 def _answers_in(cells: dict[str, Any]) -> list[str]:
     """A column holds one answer, or a list of them if its name is a plural or the cell is a list."""
     answers: list[Any] = []
@@ -65,11 +78,6 @@ def _answers_in(cells: dict[str, Any]) -> list[str]:
         else:
             answers += cell if isinstance(cell, list | tuple) else [cell]
     return [text for text in map(cell_text, answers) if text]
-
-
-def unpacked(cell: Any) -> list[Any]:
-    """The options in one cell."""
-    return [_first(fields, _TEXT_FIELDS) if (fields := _fields(each)) else each for each in _in_order(cell)[0]]
 
 
 def _fields(option: Any) -> dict[str, Any]:
@@ -98,7 +106,7 @@ def _in_order(cell: Any) -> tuple[list[Any], int | None]:
             return cell["text"], min(map(int, labels)) if labels and all(map(str.isdecimal, labels)) else None
         cell = [{"label": label, "text": text} for label, text in zip(labels, cell["text"], strict=True)]
     if isinstance(cell, list | tuple):
-        labels = [_first(_fields(each), _LABEL_FIELDS) for each in cell]
+        labels = [_first(_fields(option), _LABEL_FIELDS) for option in cell]
         if None in labels or len(set(map(str, labels))) < len(labels):
             return list(cell), None
         cell = dict(zip(map(str, labels), cell, strict=True))
@@ -131,14 +139,6 @@ def _parsed(text: str) -> Any:
     if not parts or re.search(r"[\r\n]\s*\(?[A-Za-z][.)] ", text):
         return [part for part in re.split(r"[\r\n|]", "\n".join([*parts, text])) if part.strip()]
     return [*parts, text]
-
-
-def unlettered(rows: list[list[str]]) -> list[list[str]]:
-    """Each row's options without "A)" and the like, where those letters are the options' own places."""
-    prefixes = [[_own_prefix(option, at) for at, option in enumerate(options)] for options in rows]
-    # One row can't tell "A. aspirin" from "A. fumigatus", but a bank that letters most of its rows can.
-    is_the_style = sum(map(all, prefixes)) > max(1, len(rows) / 2)
-    return [_bare(options, own, is_the_style) for options, own in zip(rows, prefixes, strict=True)]
 
 
 def _own_prefix(option: str, position: int) -> str:

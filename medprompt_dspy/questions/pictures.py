@@ -23,13 +23,6 @@ _NAME_OR_DATA = re.compile(r"[/\\]|\.[A-Za-z]")
 _WAY_OUT = "to go without pictures, pass --column images= (columns={'images': []} in Python)"
 
 
-def could_be_picture(cell: Any) -> bool:
-    """False for what a column called "image" holds when it only says whether there is one: yes, 0, "Figure 2"."""
-    if isinstance(cell, str):
-        return bool(_NAME_OR_DATA.search(cell))
-    return not (cell is None or isinstance(cell, int | float) or (isinstance(cell, list | tuple) and not cell))
-
-
 class Pictures:
     """Reads the pictures of one bank. `folder` is the bank's own, or None for a table that has no file."""
 
@@ -41,7 +34,7 @@ class Pictures:
         if is_blank(cell):
             return []
         if isinstance(cell, list | tuple):
-            return [picture for each in cell for picture in self.of(each)]
+            return [picture for item in cell for picture in self.of(item)]
         if isinstance(cell, dict) and cell.keys() & {"bytes", "path", "url"}:
             return self.of(cell.get("bytes") or cell.get("path") or cell.get("url"))
         if isinstance(cell, bytes):
@@ -90,6 +83,13 @@ class Pictures:
                 raise RowError(f"the picture {shorten(name)!r} can't be read ({error.strerror})") from error
             self._files[path] = _picture(content, f"the picture {shorten(name)!r}")
         return self._files[path]
+
+
+def could_be_picture(cell: Any) -> bool:
+    """False for what a column called "image" holds when it only says whether there is one: yes, 0, "Figure 2"."""
+    if isinstance(cell, str):
+        return bool(_NAME_OR_DATA.search(cell))
+    return not (cell is None or isinstance(cell, int | float) or (isinstance(cell, list | tuple) and not cell))
 
 
 def _picture(content: bytes, what: str) -> dspy.Image:

@@ -1,4 +1,4 @@
-"""Each row's inputs and its answer."""
+"""What each row asks and answers: a draft of its inputs, then its label, which may depend on the other rows."""
 
 import re
 from collections import Counter
@@ -40,6 +40,10 @@ from medprompt_dspy.support.text import shorten
 
 _NUMBERING = re.compile(r"[Qq]?\d+\.?")
 
+_WORKED = re.compile(r"(?s)(?P<working>.*)^#### *(?P<number>-?[\d,]*\.?\d+)", re.MULTILINE)
+_LETTERS = re.compile(r"\(?[A-Ja-j]\)?\.?(?:[,; ]+\(?[A-Ja-j]\)?)*")
+_IN_A_SERIES = re.compile(r"(.+?)(?:[a-f]|\d)")
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -58,6 +62,11 @@ class Draft(NamedTuple):
     layout: Layout
     inputs: dict[str, Any]
     options: Options
+
+
+class Labels(NamedTuple):
+    columns: list[str]
+    fields: dict[int, dict[str, Any]]  # By row.
 
 
 class Problems(dict[int, str]):
@@ -81,11 +90,8 @@ def read_drafts(rows: list[SourceRow], reading: Reading, problems: Problems) -> 
             if layout is None:
                 raise RowError(row.problem or "it has no question or no options")
             drafts.append(_draft(row, layout, pictures))
-    if (
-        drafts
-        and "question" not in (reading.named or ())
-        and all(_NUMBERING.fullmatch(each.inputs["question"]) for each in drafts)
-    ):
+    are_numbers = all(_NUMBERING.fullmatch(draft.inputs["question"]) for draft in drafts)
+    if drafts and are_numbers and "question" not in (reading.named or ()):
         raise QuestionFileError(
             f"the column {drafts[0].layout.question!r} only numbers the questions. Name their text's column with "
             "--column question=NAME (columns= in Python)."
@@ -95,6 +101,39 @@ def read_drafts(rows: list[SourceRow], reading: Reading, problems: Problems) -> 
         inputs["options"] = options
         inputs["question"] = without_repeated_options(inputs["question"], options) or inputs["question"]
     return drafts
+
+
+def read_labels(drafts: list[Draft], reading: Reading, problems: Problems) -> Labels | None:
+    """Each row's answer, or None if the bank has no keys."""
+    columns = list(dict.fromkeys(name for draft in drafts for name in draft.layout.keys))
+    has_key_column = any(not is_blank(row.cells[name]) for row, layout, _, _ in drafts for name in layout.keys)
+    if not (has_key_column or any(draft.options.marked for draft in drafts)):
+        return None
+    fields: dict[int, dict[str, Any]] = {}
+    if drafts[0].layout.kind == "open":
+        if reading.select_all:
+            raise QuestionFileError("--select-all (select_all=True) needs questions with options.")
+        for row, layout, _, _ in drafts:
+            with problems.of(row):
+                fields[row.number] = _open_answer(row.cells[layout.keys[0]] if layout.keys else None)
+        return Labels(columns, fields)
+    keys = {draft.row.number: draft.options.marked for draft in drafts}
+    if has_key_column and (keyed := [draft for draft in drafts if draft.layout.kind != "distractors"]):
+        columns, read = _column_keys(keyed, reading, problems)
+        keys |= read
+    for row, _, inputs, options in drafts:
+        if row.number not in problems:
+            with problems.of(row):
+                key = keys[row.number]
+                if not key:
+                    raise RowError("it has no key")
+                if options.marked not in ((), key):
+                    raise RowError("its key isn't the option that is marked as correct")
+                if len(key) > 1 and not reading.select_all:
+                    raise SeveralAnswersError([inputs["options"][at] for at in key])
+                letters = [LETTERS[at] for at in key]
+                fields[row.number] = {"answer": letters if reading.select_all else letters[0]}
+    return Labels(columns if has_key_column else [], fields)
 
 
 def _draft(row: SourceRow, layout: Layout, pictures: Pictures) -> Draft:
@@ -144,7 +183,7 @@ def _layouts(rows: list[SourceRow], named: Columns | None) -> list[Layout | None
     if any(layout and layout.kind != "open" for layout in layouts):
         return [layout if layout and layout.kind != "open" else None for layout in layouts]
     if "options" not in (named or ()):
-        require_no_options([(row, layout) for row, layout in zip(rows, layouts, strict=True) if layout])
+        _require_no_options([(row, layout) for row, layout in zip(rows, layouts, strict=True) if layout])
     return layouts
 
 
@@ -152,22 +191,7 @@ def _is_filled(cell: Any) -> bool:
     return bool(cell) if isinstance(cell, list | tuple) else not is_blank(cell)
 
 
-_WORKED = re.compile(r"(?s)(?P<working>.*)^#### *(?P<number>-?[\d,]*\.?\d+)", re.MULTILINE)
-_LETTERS = re.compile(r"\(?[A-Ja-j]\)?\.?(?:[,; ]+\(?[A-Ja-j]\)?)*")
-_IN_A_SERIES = re.compile(r"(.+?)(?:[a-f]|\d)")
-
-
-def open_answer(cell: Any) -> dict[str, str]:
-    """The `answer`. Of a worked solution that ends in "#### 18" it is the number, and the rest is the `solution`."""
-    text = cell_text(cell)
-    if not text:
-        raise RowError("it has no key")
-    if worked := _WORKED.fullmatch(text):
-        return {"answer": worked["number"].replace(",", ""), "solution": worked["working"].strip()}
-    return {"answer": text}
-
-
-def require_no_options(rows: list[tuple[SourceRow, Layout]]) -> None:
+def _require_no_options(rows: list[tuple[SourceRow, Layout]]) -> None:
     """Raise if these look like multiple-choice questions whose options have names that we don't know."""
     others = [_other_cells(row, layout) for row, layout in rows]
     names = list(dict.fromkeys(name for cells in others for name in cells))
@@ -175,7 +199,7 @@ def require_no_options(rows: list[tuple[SourceRow, Layout]]) -> None:
     keys = [(row.cells[layout.keys[0]], cells) for (row, layout), cells in zip(rows, others, strict=True)]
     pointing = [_points_at_an_option(key, cells) for key, cells in keys if not is_blank(key)]
     if sum(pointing) > len(pointing) / 2 or max(series.values(), default=0) > 1:
-        where = f" They may be among {', '.join(map(repr, names))}." * bool(names)
+        where = f" They may be among {', '.join(map(repr, names))}." if names else ""
         raise QuestionFileError(
             f"it looks like multiple choice, but its options can't be found.{where} Name them with --column "
             "options=NAME,NAME, or say that there are none with --column options= (columns={'options': []} in Python)."
@@ -205,42 +229,14 @@ def _items(cell: Any) -> list[Any]:
     return re.split(r"[;,]", cell) if len(items) == 1 and isinstance(cell, str) else items
 
 
-class Labels(NamedTuple):
-    columns: list[str]
-    fields: dict[int, dict[str, Any]]  # By row.
-
-
-def read_labels(drafts: list[Draft], reading: Reading, problems: Problems) -> Labels | None:
-    """Each row's answer, or None if the bank has no keys."""
-    columns = list(dict.fromkeys(name for draft in drafts for name in draft.layout.keys))
-    has_key_column = any(not is_blank(row.cells[name]) for row, layout, _, _ in drafts for name in layout.keys)
-    if not (has_key_column or any(draft.options.marked for draft in drafts)):
-        return None
-    fields: dict[int, dict[str, Any]] = {}
-    if drafts[0].layout.kind == "open":
-        if reading.select_all:
-            raise QuestionFileError("--select-all (select_all=True) needs questions with options.")
-        for row, layout, _, _ in drafts:
-            with problems.of(row):
-                fields[row.number] = open_answer(row.cells[layout.keys[0]] if layout.keys else None)
-        return Labels(columns, fields)
-    keys = {draft.row.number: draft.options.marked for draft in drafts}
-    if has_key_column and (keyed := [draft for draft in drafts if draft.layout.kind != "distractors"]):
-        columns, read = _column_keys(keyed, reading, problems)
-        keys |= read
-    for row, _, inputs, options in drafts:
-        if row.number not in problems:
-            with problems.of(row):
-                key = keys[row.number]
-                if not key:
-                    raise RowError("it has no key")
-                if options.marked not in ((), key):
-                    raise RowError("its key isn't the option that is marked as correct")
-                if len(key) > 1 and not reading.select_all:
-                    raise SeveralAnswersError([inputs["options"][at] for at in key])
-                letters = [LETTERS[at] for at in key]
-                fields[row.number] = {"answer": letters if reading.select_all else letters[0]}
-    return Labels(columns if has_key_column else [], fields)
+def _open_answer(cell: Any) -> dict[str, str]:
+    """The `answer`. Of a worked solution that ends in "#### 18" it is the number, and the rest is the `solution`."""
+    text = cell_text(cell)
+    if not text:
+        raise RowError("it has no key")
+    if worked := _WORKED.fullmatch(text):
+        return {"answer": worked["number"].replace(",", ""), "solution": worked["working"].strip()}
+    return {"answer": text}
 
 
 def _column_keys(drafts: list[Draft], reading: Reading, problems: Problems) -> tuple[list[str], dict[int, Key]]:

@@ -14,7 +14,7 @@ import chardet
 from medprompt_dspy.errors import QuestionFileError
 from medprompt_dspy.questions.columns import Columns, find_columns, is_blank
 from medprompt_dspy.questions.excel import Grid, read_workbook
-from medprompt_dspy.questions.records import SourceRow, from_aiken, from_json, from_records
+from medprompt_dspy.questions.records import SourceRow, check_unpacked_size, from_aiken, from_json, from_records
 from medprompt_dspy.support.limits import MAX_FILE_BYTES
 
 _TITLE_ROWS = 50
@@ -39,15 +39,6 @@ def read_rows(path: Path, named: Columns | None, sheet: str | None, encoding: st
     guess = partial(chardet.detect, max_bytes=len(raw) + 1, prefer_superset=True, include_encodings=_ENCODINGS)
     text = raw.decode(encoding or guess(raw)["encoding"] or "utf-8")
     return from_json(text, named) if "json" in suffix else from_text(text, named)
-
-
-def _from_parquet(path: Path) -> list[SourceRow]:
-    import pyarrow.parquet
-
-    file = pyarrow.parquet.ParquetFile(path)
-    if sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups)) > MAX_FILE_BYTES:
-        raise QuestionFileError(f"it unpacks to more than the limit of {MAX_FILE_BYTES:,} bytes.")
-    return from_records(file.read().to_pylist(maps_as_pydicts="strict"))
 
 
 def from_text(text: str, named: Columns | None) -> list[SourceRow]:
@@ -81,6 +72,14 @@ def _own_csv() -> Any:
     return csv
 
 
+def _from_parquet(path: Path) -> list[SourceRow]:
+    import pyarrow.parquet
+
+    file = pyarrow.parquet.ParquetFile(path)
+    check_unpacked_size(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
+    return from_records(file.read().to_pylist(maps_as_pydicts="strict"))
+
+
 def _from_sheets(sheets: dict[str, Grid], named: Columns | None, sheet: str | None) -> list[SourceRow]:
     if sheet is not None and sheet not in sheets:
         raise QuestionFileError(f"it has no sheet {sheet!r}, only {', '.join(map(repr, sheets))}.")
@@ -90,32 +89,10 @@ def _from_sheets(sheets: dict[str, Grid], named: Columns | None, sheet: str | No
     return _from_grid(sheets[usable[0]] if usable else next(iter(sheets.values()), []), named, is_sheet=True)
 
 
-def _layout(grid: Grid, named: Columns | None) -> tuple[list[str], int] | None:
-    """The column names, and where the questions start."""
-    for place, (_, cells) in enumerate(grid[:_TITLE_ROWS]):
-        header = [str(cell or "").strip() for cell in cells]
-        if find_columns(header, named):
-            return header, place + 1
-    # MMLU's layout has no header: the question, the options, a letter. A first column of ids would shift them all.
-    rows = [_trimmed(cells) for _, cells in grid[:_TITLE_ROWS]]
-    fitting = [row for row in rows if len(row) >= 4 and _KEY_CELL.fullmatch(str(row[-1]))]
-    worded = sum(bool(re.search(r"\S\s+\S.*\s\S|[?？]", str(row[0]))) for row in fitting)
-    if named or len(fitting) < 0.8 * len(rows) or worded <= len(fitting) / 2:
-        return None
-    return [], rows.index(fitting[0]) if len(rows[0]) == 1 else 0
-
-
-def _trimmed(cells: list[Any]) -> list[Any]:
-    end = len(cells)
-    while end and is_blank(cells[end - 1]):
-        end -= 1
-    return cells[:end]
-
-
 def _from_grid(grid: Grid, named: Columns | None, *, is_sheet: bool = False) -> list[SourceRow]:
     if not grid:
         return []
-    header, start = _layout(grid, named) or ([str(cell or "").strip() for cell in grid[0][1]], 0)
+    header, start = _layout(grid, named) or (_as_header(grid[0][1]), 0)
     filled = [name for name in header if name]
     if start and (twice := next((name for name in filled if filled.count(name) > 1), None)):
         raise QuestionFileError(f"two columns are named {twice!r}.")
@@ -134,3 +111,29 @@ def _from_grid(grid: Grid, named: Columns | None, *, is_sheet: bool = False) -> 
             unnamed = tuple(at for at, (name, cell) in enumerate(pairs, 1) if not (name or is_blank(cell)))
             rows.append(SourceRow(number, by_name, unnamed=unnamed))
     return rows
+
+
+def _layout(grid: Grid, named: Columns | None) -> tuple[list[str], int] | None:
+    """The column names, and where the questions start."""
+    for place, (_, cells) in enumerate(grid[:_TITLE_ROWS]):
+        header = _as_header(cells)
+        if find_columns(header, named):
+            return header, place + 1
+    # MMLU's layout has no header: the question, the options, a letter. A first column of ids would shift them all.
+    rows = [_trimmed(cells) for _, cells in grid[:_TITLE_ROWS]]
+    fitting = [row for row in rows if len(row) >= 4 and _KEY_CELL.fullmatch(str(row[-1]))]
+    worded = sum(bool(re.search(r"\S\s+\S.*\s\S|[?？]", str(row[0]))) for row in fitting)
+    if named or len(fitting) < 0.8 * len(rows) or worded <= len(fitting) / 2:
+        return None
+    return [], rows.index(fitting[0]) if len(rows[0]) == 1 else 0
+
+
+def _as_header(cells: list[Any]) -> list[str]:
+    return [str(cell or "").strip() for cell in cells]
+
+
+def _trimmed(cells: list[Any]) -> list[Any]:
+    end = len(cells)
+    while end and is_blank(cells[end - 1]):
+        end -= 1
+    return cells[:end]

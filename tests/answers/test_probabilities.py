@@ -18,7 +18,7 @@ def read(*pieces, reply=None, answer="B", options=4):
     tops = [[(piece, 1.0)] if isinstance(piece, str) else piece for piece in pieces]
     tops = [[lm15.TopLogprob(token, math.log(chance) if chance else -9999.0) for token, chance in top] for top in tops]
     tokens = tuple(lm15.TokenLogprob(top[0].token, top[0].logprob, top=top) for top in tops)
-    reply = reply or split_thinking("".join(each.token for each in tokens))[1]
+    reply = reply or split_thinking("".join(token.token for token in tokens))[1]
     response = lm15.Response(None, "m", lm15.Message.assistant(reply), "stop", lm15.Usage(), logprobs=tokens)
     found = letter_probabilities(trimmed(response).logprobs, reply, answer, options)
     return {position: chance for position, chance in found.items() if chance}

@@ -61,7 +61,7 @@ def direct(letters):
 
 
 def scores(token):
-    return {each.token: each.logprob for each in token.top}
+    return {rival.token: rival.logprob for rival in token.top}
 
 
 def close(expected):
@@ -77,7 +77,7 @@ def test_direct_ballots_share_a_prefix_and_have_the_probabilities_of_plain_passe
     for text, response in zip(texts, responses, strict=True):
         plain = {letter: small.next(text, "[")[letter] for letter in "ABCD"}
         best = max(plain, key=plain.get)
-        assert response.text == f"[{best}]" and [each.token for each in response.logprobs] == ["[", best, "]"]
+        assert response.text == f"[{best}]" and [scored.token for scored in response.logprobs] == ["[", best, "]"]
         assert scores(response.logprobs[1]) == close(plain) and response.logprobs[1].logprob == close(plain[best])
         assert response.provider_data == {"forced": True}
         assert response_from_dict(response_to_dict(response)).logprobs == response.logprobs
@@ -108,8 +108,8 @@ def test_a_sampled_letter_follows_its_seed_and_keeps_the_models_own_probabilitie
         return [small.ask("Pick.", extensions=direct(26), temperature=2.0, seed=seed) for seed in range(8)]
 
     responses = drawn()
-    assert [each.text for each in responses] == [each.text for each in drawn()]
-    assert len({each.text for each in responses}) > 1
+    assert [response.text for response in responses] == [response.text for response in drawn()]
+    assert len({response.text for response in responses}) > 1
     plain = small.next("Pick.", "[")
     assert scores(responses[0].logprobs[1]) == close({letter: plain[letter] for letter in ascii_uppercase})
 
@@ -134,9 +134,9 @@ def test_batched_replies_and_their_logprobs_are_those_of_plain_generate(tmp_path
         )
         best = torch.cat(plain.logits).log_softmax(-1).topk(2).values
         assert response.text == model.tokenizer.decode(plain.sequences[0, -8:])
-        assert "".join(each.token for each in response.logprobs) == response.text and response.logprobs_complete
-        assert [each.logprob for each in response.logprobs] == close(best[:, 0].tolist())
-        assert [top.logprob for each in response.logprobs for top in each.top] == close(best.flatten().tolist())
+        assert "".join(scored.token for scored in response.logprobs) == response.text and response.logprobs_complete
+        assert [scored.logprob for scored in response.logprobs] == close(best[:, 0].tolist())
+        assert [top.logprob for scored in response.logprobs for top in scored.top] == close(best.flatten().tolist())
     assert sampled[0].logprobs is None and sampled[0].text != greedy[0].text
     assert model.ask(texts[0], max_tokens=8, temperature=1.0, seed=7).text == sampled[0].text
     assert scores(model.ask(texts[0], extensions=direct(2)).logprobs[1])["B"] == close(model.next(texts[0], "[")["B"])
@@ -146,7 +146,7 @@ def test_a_stop_cuts_the_logprobs_too(small):
     whole = small.ask("Go on.", max_tokens=20, logprobs=0)
     stop = whole.logprobs[2].token
     cut = small.ask("Go on.", max_tokens=20, logprobs=0, stop=stop)
-    assert "".join(each.token for each in cut.logprobs) == cut.text == whole.text.partition(stop)[0]
+    assert "".join(scored.token for scored in cut.logprobs) == cut.text == whole.text.partition(stop)[0]
     assert (whole.finish_reason, cut.finish_reason) == ("length", "stop")
 
 
@@ -154,10 +154,10 @@ def test_a_forced_letter_has_logprobs(small):
     force = {"force_answer": {"options": OPTIONS, "question": "Pick."}}
     response = small.ask("Pick.", max_tokens=3, logprobs=1, extensions=force)
     opening, letter = response.text[:-3], response.logprobs[-2]
-    plain = {each: small.next("Pick.", opening)[each] for each in "ABCD"}
+    plain = {letter: small.next("Pick.", opening)[letter] for letter in "ABCD"}
     assert opening.endswith("\nTherefore, the answer is [") and response.provider_data == {"forced": True}
     assert scores(letter) == close(plain) and letter.token == max(plain, key=plain.get)
-    assert "".join(each.token for each in response.logprobs) == response.text
+    assert "".join(scored.token for scored in response.logprobs) == response.text
 
 
 def test_several_forced_letters_are_valid_and_ascend(small):
@@ -165,7 +165,7 @@ def test_several_forced_letters_are_valid_and_ascend(small):
     for number in range(12):
         text = small.ask(f"Pick {number}.", max_tokens=2, extensions=force).text
         positions = read_answers(text, OPTIONS)
-        assert text.endswith(f"Therefore, the answer is [{', '.join(LETTERS[each] for each in positions)}].")
+        assert text.endswith(f"Therefore, the answer is [{', '.join(LETTERS[position] for position in positions)}].")
         sizes.add(len(positions))
     assert min(sizes) == 1 < max(sizes)
 
@@ -187,10 +187,10 @@ def test_streamify_gets_the_reply_and_then_the_prediction(small, is_async):
             return dspy.Prediction(reply=(await lm.acall("Go on."))[0])
 
     async def streamed():
-        return [each async for each in dspy.streamify(Ask(), is_async_program=is_async)()]
+        return [chunk async for chunk in dspy.streamify(Ask(), is_async_program=is_async)()]
 
     *chunks, prediction = asyncio.run(streamed())
-    assert prediction.reply == "".join(each.choices[0].delta.content or "" for each in chunks)
+    assert prediction.reply == "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
 
 
 def test_text_cannot_forge_a_turn(small):

@@ -14,7 +14,7 @@ OPTIONS = ["w", "x", "y", "z"]
 LETTERED = dict(zip("ABCD", OPTIONS, strict=True))
 LAYOUTS = {
     "GBaker/MedQA-USMLE-4-options-hf": lambda text: (
-        {"sent1": text, "sent2": "", "label": 1} | {f"ending{n}": each for n, each in enumerate(OPTIONS)}
+        {"sent1": text, "sent2": "", "label": 1} | {f"ending{n}": option for n, option in enumerate(OPTIONS)}
     ),
     "openlifescienceai/medmcqa": lambda text: (
         {"question": text, "cop": 1, "exp": "x"} | dict(zip(("opa", "opb", "opc", "opd"), OPTIONS, strict=True))
@@ -80,7 +80,7 @@ def hub(monkeypatch, tmp_path):
 def test_each_knows_its_test_split_and_a_pool_free_of_it(hub, name, test, pool):
     first = mp.load_questions(name)[0]
     assert (first.question, first.answer, first.get("context", "One.\nTwo.")) == (test, "B", "One.\nTwo.")
-    assert [each.question for each in mp.load_questions(name, split="train")] == pool
+    assert [example.question for example in mp.load_questions(name, split="train")] == pool
 
 
 def test_the_official_medmcqa_files_count_from_one():
@@ -97,7 +97,7 @@ def test_mmlu_pro_loses_its_padding_and_can_keep_to_health(hub):
 
 
 def test_medbullets_comes_from_its_authors_and_has_no_pool(hub):
-    assert [(each.options[-1], each.answer) for each in mp.load_questions("medbullets")] == [("z", "E")]
+    assert [(example.options[-1], example.answer) for example in mp.load_questions("medbullets")] == [("z", "E")]
     with pytest.raises(ValueError, match=r"no pool.*--train"):
         mp.load_questions("medbullets", split="train")
     with pytest.raises(ValueError, match=r"medbullets_op4\.csv can't be fetched \(404"):
@@ -106,7 +106,7 @@ def test_medbullets_comes_from_its_authors_and_has_no_pool(hub):
 
 @pytest.mark.parametrize(("name", "question"), [("medqa", "From validation?"), ("medqa_5", "From dev?")])
 def test_validation_shares_no_question_with_the_test_or_the_pool(hub, name, question):
-    assert [each.question for each in mp.load_questions(name, split="validation")] == [question]
+    assert [example.question for example in mp.load_questions(name, split="validation")] == [question]
 
 
 @pytest.mark.parametrize("name", ["medmcqa", "pubmedqa", "anatomy", "mmlu_pro", "medxpertqa", "medbullets", "samples"])

@@ -25,7 +25,9 @@ EXPECTED = [(ROWS[0][0], ["None", "NA", "007", "1/2"], "C"), (ROWS[1][0], ["Yes"
 
 
 def read(source, **options):
-    return [(each.question, each.options, each.get("answer")) for each in mp.load_questions(source, **options)]
+    return [
+        (example.question, example.options, example.get("answer")) for example in mp.load_questions(source, **options)
+    ]
 
 
 def delimited(rows, delimiter=",", encoding="utf-8"):
@@ -292,7 +294,9 @@ def test_a_merged_case_belongs_to_each_of_its_rows_and_an_unsaved_formula_is_an_
     )
     book["Bank"].merge_cells("A2:A3")
     book.save("bank.xlsx")
-    assert [(each.context, each.Vignette) for each in mp.load_questions("bank.xlsx")] == [("A man coughs.",) * 2] * 2
+    assert [(example.context, example.Vignette) for example in mp.load_questions("bank.xlsx")] == [
+        ("A man coughs.",) * 2
+    ] * 2
     with pytest.raises(QuestionFileError, match="formula has no saved result"):
         read(workbook([HEADER[:4], ["Q?", "x", "y", "=1+1"]]))
 

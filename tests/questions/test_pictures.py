@@ -35,7 +35,9 @@ def bank(*cells, column="image"):
 
 
 def urls(source, **options):
-    return [[image.url for image in each.inputs().get("images", [])] for each in mp.load_questions(source, **options)]
+    return [
+        [image.url for image in example.inputs().get("images", [])] for example in mp.load_questions(source, **options)
+    ]
 
 
 def test_files_beside_the_bank_become_inputs():

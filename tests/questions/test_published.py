@@ -25,10 +25,12 @@ def test_each_loads_by_its_path_alone(name):
         with pytest.raises(QuestionFileError, match=expected["error"]):
             mp.load_questions(FOLDER / name)
         return
-    found = [{**dict(each.inputs().items()), "answer": each.answer} for each in mp.load_questions(FOLDER / name)]
+    found = [
+        {**dict(example.inputs().items()), "answer": example.answer} for example in mp.load_questions(FOLDER / name)
+    ]
     if "any_option_order" in expected:
         assert list(map(right_and_all, found)) == list(map(right_and_all, expected["any_option_order"]))
-        assert {each["answer"] for each in found} != {"A"}
+        assert {fields["answer"] for fields in found} != {"A"}
     else:
         assert found == expected
 
@@ -55,7 +57,7 @@ def test_an_example_knows_its_row_and_its_source_and_hides_them():
     Path("term").mkdir()
     file = Path(delimited([["Title"], HEADER, ROWS[0], [], ROWS[1]])).rename("term/bank.csv")
     questions = mp.load_questions(file)
-    assert [(each.dspy_row, each.dspy_source) for each in questions] == [(3, "bank.csv"), (5, "bank.csv")]
+    assert [(example.dspy_row, example.dspy_source) for example in questions] == [(3, "bank.csv"), (5, "bank.csv")]
     assert questions[0].keys() == ["question", "options", "answer", "Topic"]
     assert mp.load_questions("samples", split="train")[0].dspy_source == "samples (train)"
 
@@ -143,7 +145,7 @@ def test_aiken_needs_no_blank_lines_and_a_stem_may_open_like_an_option():
 def test_a_broken_aiken_question_never_joins_the_next(text, cause):
     good = "Q?\nA) x\nB) y\nANSWER: A\n"
     questions = mp.load_questions(aiken(f"{good}{text}\n{good}"), skip_invalid=True)
-    assert [each.question for each in questions] == ["Q?", "Q?"]
+    assert [example.question for example in questions] == ["Q?", "Q?"]
     assert len(questions.skipped) == 1 and questions.skipped[0].startswith("row 5: ") and cause in questions.skipped[0]
 
 
