@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeVar
 
 import dspy
@@ -15,8 +14,17 @@ from medprompt_dspy.answers.identity import copy_key
 from medprompt_dspy.answers.options import check_question, options_in
 from medprompt_dspy.answers.signature import inputs_of
 from medprompt_dspy.bootstrap.candidates import Candidates, gather, narrowed, require_label
-from medprompt_dspy.bootstrap.on_demand import Failures, Query, Wanted, extend, require_demos, try_entries
-from medprompt_dspy.bootstrap.writer import DemoWriter, for_attempts, turns_in
+from medprompt_dspy.bootstrap.on_demand import (
+    Failures,
+    Need,
+    Query,
+    Wanted,
+    embed_pools,
+    extend,
+    require_demos,
+    try_entries,
+)
+from medprompt_dspy.bootstrap.writer import DemoWriter, PoolWriter, for_attempts, turns_in
 from medprompt_dspy.calls.batch import check_batchable
 from medprompt_dspy.calls.context import ARCHIVE, ATTEMPT, UNOBSERVED, Attempt, Transcript
 from medprompt_dspy.calls.gateway import paid_run, through_gateway
@@ -24,7 +32,6 @@ from medprompt_dspy.calls.prices import Usage
 from medprompt_dspy.calls.replies import Archive, NewRequest
 from medprompt_dspy.calls.run import Run
 from medprompt_dspy.metric import Metric, correct
-from medprompt_dspy.prompts.description import models_of
 from medprompt_dspy.prompts.predictor import Reasoner
 from medprompt_dspy.retrieval.knn_demos import KNNDemos
 from medprompt_dspy.retrieval.lookup import Sent
@@ -94,34 +101,16 @@ class BootstrapVerifiedCoT(Teleprompter):
         Raises:
             dspy.LMError: A question's call kept failing. The others were finished, and `error.program` holds them.
         """
-        compiled = copy_of(student)
-        retrievers = find(compiled, KNNDemos)
-        if not retrievers:
-            raise ValueError("The student has no KNNDemos to fill: use mp.Medprompt(), or wrap it in mp.KNNDemos.")
-        candidates = gather(trainset, compiled)
-        check_rationales(candidates, rationales, retrievers.values())
-        shuffle = all(vote.shuffle for vote in find(compiled, ShuffleVote).values())
         queries = None if for_inputs is None else [_query(example, student) for example in for_inputs]
-        for example in candidates.examples.values() if self.metric is correct else ():
-            require_label(student, example)
-        direct = {name for entry in candidates.entries[:1] for name in gets_own_inputs(student, entry)}
-        verifies = teacher is not None or self.metric is not correct
-        writer = DemoWriter(
-            student, teacher, self.metric, self.attempts, self.min_correct, self.seed, candidates.examples
-        )
-        failures: Failures = {}
+        compiled, direct, writer = self._stocked(student, trainset, teacher, rationales, on_demand=queries is not None)
+        retrievers, failures = find(compiled, KNNDemos), Failures()
         with paid_run(self.num_threads, self.max_cost, self.batch, self.progress) as run:
             if run.batch:
-                check_batchable(writer.program, models_of(writer.program))
+                check_batchable(writer.program, writer.models)
             try:
                 for name, knn in retrievers.items():
-                    unaided = name in direct and is_its_own_demo(knn, candidates.entries[0], verifies=verifies)
-                    found = self._unpaid_demos(
-                        knn, candidates, rationales, unaided=unaided, is_direct=name in direct, shuffle=shuffle
-                    )
-                    stock(knn, name, found, None if unaided else writer, on_demand=queries is not None)
                     failures |= self._fill(knn, run, embeds_first=name in direct or queries is not None)
-                failures |= extend({compiled: queries or ()}, run)
+                failures |= extend([Need(compiled, queries or ())], run)
                 for error in failures.values():
                     error.add_note(f"{len(failures):,} training questions failed. Run it again to complete them.")
                     raise error
@@ -135,6 +124,52 @@ class BootstrapVerifiedCoT(Teleprompter):
             if self.progress and (queries is None or queries):
                 print(f"Demos: {knn.pool.report}.", file=sys.stderr)
         return compiled
+
+    def stock(
+        self,
+        student: M,
+        *,
+        trainset: Iterable[dspy.Example],
+        teacher: dspy.BaseLM | dspy.Module | None = None,
+        rationales: str | None = None,
+    ) -> M:
+        """The part of `compile` that costs nothing. A run embeds the pools, and writes the demos that it needs."""
+        return self._stocked(student, trainset, teacher, rationales, on_demand=True)[0]
+
+    def _stocked(
+        self, student: M, trainset: Iterable[dspy.Example], teacher: Any, rationales: str | None, *, on_demand: bool
+    ) -> tuple[M, set[str], DemoWriter]:
+        """A copy with new pools, the names of its `KNNDemos` that get the student's own inputs, and their writer."""
+        compiled = copy_of(student)
+        retrievers = find(compiled, KNNDemos)
+        if not retrievers:
+            raise ValueError("The student has no KNNDemos to fill: use mp.Medprompt(), or wrap it in mp.KNNDemos.")
+        candidates = gather(trainset, compiled)
+        check_rationales(candidates, rationales, retrievers.values())
+        shuffle = all(vote.shuffle for vote in find(compiled, ShuffleVote).values())
+        for example in candidates.examples.values() if self.metric is correct else ():
+            require_label(student, example)
+        direct = {name for entry in candidates.entries[:1] for name in gets_own_inputs(student, entry)}
+        verifies = teacher is not None or self.metric is not correct
+        writer = DemoWriter(
+            student, teacher, self.metric, self.attempts, self.min_correct, self.seed, candidates.examples
+        )
+        for name, knn in retrievers.items():
+            unaided = name in direct and is_its_own_demo(knn, candidates.entries[0], verifies=verifies)
+            found = self._unpaid_demos(
+                knn, candidates, rationales, unaided=unaided, is_direct=name in direct, shuffle=shuffle
+            )
+            pool = Pool(
+                embedded_fields=knn.fields,
+                repeated=found.repeated,
+                conflicting=found.conflicting,
+                examples=found.examples,
+                max_cost=self.max_cost,
+            )
+            if not unaided:
+                pool = replace(pool, recipe=writer.recipe, on_demand=on_demand, writer=PoolWriter(writer, name))
+            knn.pool = _with_entries(pool, found.entries, knn.pool)
+        return compiled, direct, writer
 
     def _unpaid_demos(
         self, knn: KNNDemos, found: Candidates, column: str | None, *, unaided: bool, is_direct: bool, shuffle: bool
@@ -151,7 +186,7 @@ class BootstrapVerifiedCoT(Teleprompter):
     def _fill(self, knn: KNNDemos, run: Run, *, embeds_first: bool) -> Failures:
         """A part that is asked something other than the example can be embedded only once that is known."""
         if embeds_first:
-            self._embed(knn)
+            embed_pools([knn], progress=self.progress)
         else:
             knn.embedding(["A failing embedder should fail before any call is paid for."])
         try:
@@ -159,13 +194,7 @@ class BootstrapVerifiedCoT(Teleprompter):
             return try_entries([Wanted(knn, untried, knn.pool.writer)], run)
         finally:
             if not embeds_first:
-                self._embed(knn)
-
-    def _embed(self, knn: KNNDemos) -> None:
-        # Only a demo must have every embedded field: a run that went wrong may never have reached this part.
-        fields = dict.fromkeys(knn.fields or (), "-") if any(knn.pool.slots) else {}
-        texts = [knn.search_text(each.inputs if each.demos else fields | each.inputs) for each in knn.pool.entries]
-        knn.pool = replace(knn.pool, vectors=knn.embedding(texts, progress=self.progress))
+                embed_pools([knn], progress=self.progress)
 
 
 def _query(example: dspy.Example, student: dspy.Module) -> Query:
@@ -237,21 +266,12 @@ def with_rationales(knn: KNNDemos, found: Candidates, column: str, *, is_direct:
     return [given(entry, slot, signature, found.examples[entry.id].get(column)) for entry in found.entries]
 
 
-def stock(knn: KNNDemos, name: str, found: Candidates, writer: DemoWriter | None, *, on_demand: bool) -> None:
-    """Give `knn` a pool of the candidates. Those that are untried are left to the writer."""
-    pool = Pool(
-        embedder=knn.embedding.identity(),
-        embedded_fields=knn.fields,
-        repeated=found.repeated,
-        conflicting=found.conflicting,
-        examples=found.examples,
-    )
-    if writer:
-        pool = replace(pool, recipe=writer.recipe, on_demand=on_demand, writer=partial(writer.write, name))
-    earlier, same_recipe = knn.pool.tried(), bool(pool.recipe) and knn.pool.recipe == pool.recipe
-    entries = [_carried_over(entry, earlier.pop(entry.id, None), pool, same_recipe) for entry in found.entries]
+def _with_entries(pool: Pool, entries: list[Entry], old_pool: Pool) -> Pool:
+    """The new pool, with whatever of the old one still holds."""
+    earlier, same_recipe = old_pool.tried(), bool(pool.recipe) and old_pool.recipe == pool.recipe
+    entries = [_carried_over(entry, earlier.pop(entry.id, None), pool, same_recipe) for entry in entries]
     entries += [old for old in earlier.values() if old.source in ("user", "edited")]
-    knn.pool = replace(pool, entries=tuple(entries))
+    return replace(pool, entries=tuple(entries))
 
 
 def _carried_over(entry: Entry, old: Entry | None, pool: Pool, same_recipe: bool) -> Entry:

@@ -1,6 +1,6 @@
 """Having a model write one training question's demos, and checking them against its label."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dspy
@@ -15,7 +15,7 @@ from medprompt_dspy.calls.prices import Usage
 from medprompt_dspy.calls.replies import last_answer
 from medprompt_dspy.errors import RefusedError
 from medprompt_dspy.metric import Metric, correct, score_by
-from medprompt_dspy.prompts.description import describe, describe_code, describe_models, runs_own_code
+from medprompt_dspy.prompts.description import describe, describe_code, describe_models, models_of, runs_own_code
 from medprompt_dspy.prompts.predictor import adopt
 from medprompt_dspy.retrieval.knn_demos import KNNDemos
 from medprompt_dspy.retrieval.lookup import Sent
@@ -96,6 +96,7 @@ class DemoWriter:
         with dspy.context(**self._settings):
             described, models = describe(self.program), describe_models(self.program, to_hash=True)
             own_code = runs_own_code(self.program, metric)
+            self.models = models_of(self.program)
         pools = [each["pool_hash"] for each in described["demos"] if each["k"]]
         fields = [[list(each.fields) for each in slots.values()] for slots in self._signatures.values()]
 
@@ -174,6 +175,17 @@ class DemoWriter:
         if not demos or (self._metric is correct and any(_contradicts(entry, demo) for demo in demos.values())):
             return entry
         return replace(entry, status="kept", demos=demos)
+
+
+@dataclass(frozen=True)
+class PoolWriter:
+    """Tries an entry for the pool of the `KNNDemos` that has this name."""
+
+    author: DemoWriter
+    name: str
+
+    def __call__(self, entry: Entry) -> Entry:
+        return self.author.write(self.name, entry)
 
 
 def _from_another_program(signatures: dict[str, Any], entry: Entry, trace: list[Any]) -> dict[str, dict[str, Any]]:

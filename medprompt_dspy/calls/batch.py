@@ -57,7 +57,7 @@ def check_batchable(program: dspy.Module, models: list[dspy.BaseLM | None]) -> N
             raise ValueError("Batch jobs keep their replies in the disk cache, which is turned off.")
 
 
-class Job(NamedTuple):
+class BatchJob(NamedTuple):
     """Noted before the job is created, and found again by its upload, so that no crash can lose or double it."""
 
     note: Path
@@ -100,16 +100,18 @@ class BatchService:
         if isinstance(error, self._openai.APIError):
             raise dspy.LMTransportError(str(error), model=self._route.model) from error
 
-    def jobs_holding(self, keys: Iterable[str]) -> list[Job]:
-        jobs = (Job(note, **json.loads(note.read_bytes())) for note in sorted(self._folder.glob("[!.]*.json")))
+    def jobs_holding(self, keys: Iterable[str]) -> list[BatchJob]:
+        jobs = (BatchJob(note, **json.loads(note.read_bytes())) for note in sorted(self._folder.glob("[!.]*.json")))
         wanted = set(keys)
         return [job for job in jobs if not wanted.isdisjoint(job.keys)]
 
-    def submit(self, requests: dict[str, lm15.Request], limited: set[str]) -> list[Job]:
+    def submit(self, requests: dict[str, lm15.Request], limited: set[str]) -> list[BatchJob]:
         jobs = []
         for lines in self._files(requests):
             upload = self._client.files.create(file=("medprompt.jsonl", b"".join(lines.values())), purpose="batch")
-            job = Job(self._folder / f"{digest(upload.id)}.json", upload.id, list(lines), [*limited & lines.keys()])
+            job = BatchJob(
+                self._folder / f"{digest(upload.id)}.json", upload.id, list(lines), [*limited & lines.keys()]
+            )
             write_whole(job.note, json.dumps({"upload": job.upload, "keys": job.keys, "limited": job.limited}).encode())
             self._create(job)
             jobs.append(job)
@@ -131,7 +133,7 @@ class BatchService:
         if lines:
             yield lines
 
-    def _create(self, job: Job) -> Any:
+    def _create(self, job: BatchJob) -> Any:
         # A blind retry could create the job twice.
         batches = self._client.with_options(max_retries=0).batches
         try:
@@ -143,7 +145,7 @@ class BatchService:
 
     @contextmanager
     def finished(
-        self, job: Job, requests: dict[str, lm15.Request], say: Callable[[str], None]
+        self, job: BatchJob, requests: dict[str, lm15.Request], say: Callable[[str], None]
     ) -> Iterator[dict[str, Stored | Exception]]:
         """Wait for a job and yield each call's result. Its files are deleted once the caller has stored them."""
         with FileLock(job.note.with_suffix(".lock")):
@@ -168,7 +170,7 @@ class BatchService:
         if batch.status == "cancelled":
             raise RuntimeError(f"Batch job {batch.id} was cancelled. Its replies so far are kept.")
 
-    def _wait(self, job: Job, say: Callable[[str], None]) -> Any:
+    def _wait(self, job: BatchJob, say: Callable[[str], None]) -> Any:
         mine = (batch for batch in self._client.batches.list(limit=100) if batch.input_file_id == job.upload)
         batch = next(mine, None) or self._create(job)
         pause = 0.05
@@ -201,7 +203,7 @@ class BatchService:
         error.__cause__ = cause
         return error
 
-    def _forget(self, job: Job, *outputs: str) -> None:
+    def _forget(self, job: BatchJob, *outputs: str) -> None:
         for file in (job.upload, *outputs):
             with suppress(self._openai.NotFoundError):
                 self._client.files.delete(file)
@@ -243,7 +245,7 @@ class BatchQueue:
     def _collect(
         self,
         service: BatchService,
-        jobs: list[Job],
+        jobs: list[BatchJob],
         route: Route,
         asked: dict[str, lm15.Request],
         budget: Budget,

@@ -64,18 +64,24 @@ def through_gateway() -> dict[str, Any]:
 def paid_run(num_threads: int, max_cost: float | None, batch: bool, progress: bool) -> Iterator[Run]:
     """Start a run. Inside another, this is a part of that one, and both caps hold."""
     if outer := RUN.get():
-        part = outer.under(Account(max_cost))
-        with dspy.context(**RUN.to(part)):
+        with spending_as(outer.under(Account(max_cost))) as part:
             yield part
         return
     # A run counts its cut-off replies. DSPy's warning for each would bury the progress bar.
     logger = logging.getLogger("dspy.clients.lm")
     logger.addFilter(is_news := lambda line: not (RUN.get() and "truncated" in str(line.msg)))
     try:
-        with Run(num_threads, max_cost, batch, progress) as run, dspy.context(**RUN.to(run), **through_gateway()):
+        with Run(num_threads, max_cost, batch, progress) as run, spending_as(run):
             yield run
     finally:
         logger.removeFilter(is_news)
+
+
+@contextmanager
+def spending_as(run: Run) -> Iterator[Run]:
+    """Have every call inside belong to this run, or this part of one."""
+    with dspy.context(**RUN.to(run), **through_gateway()):
+        yield run
 
 
 async def _answer(lm: dspy.BaseLM, call: PreparedCall, mode: Mode) -> CallResult:

@@ -2,12 +2,9 @@
 
 import click
 
-from medprompt_dspy.cli.ask import ask
 from medprompt_dspy.cli.compare import compare
-from medprompt_dspy.cli.compile import compile_pool
-from medprompt_dspy.cli.demo import demo
-from medprompt_dspy.cli.scoring import ablate, evaluate
-from medprompt_dspy.cli.tune import tune
+from medprompt_dspy.cli.programs import ask, compile_pool, demo
+from medprompt_dspy.cli.studies import ablate, evaluate, tune
 
 
 @click.group(

@@ -1,6 +1,7 @@
-"""Options that several commands share."""
+"""The options that several commands share, and the groups in which --help lists them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,95 @@ import click
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 FOLDER = click.Path(file_okay=False, path_type=Path)
+
+
+_GROUPS = {
+    "Demos": "train program_file leave_one_out for_inputs k reasoning teacher rationales attempts min_correct fields "
+    "embedder embedder_api_base",
+    "The vote": "votes lead soft shuffle stop_early prefer seed panel weights",
+    "The model": "model_names effort api_base temperature max_tokens lm_options force_answer",
+    "Cost and speed": "dry_run max_cost prices flex batch threads cache_dir",
+    "Which questions": "limit sample_seed split group eyes_off final skip_pooled repeats by",
+    "Reading files": "columns key_format select_all sheet encoding skip_invalid data_dir",
+}
+
+
+class GroupedCommand(click.Command):
+    """Its help starts with the `main` options, which are all that most people need."""
+
+    def __init__(self, *args: Any, main: Sequence[str], **settings: Any) -> None:
+        super().__init__(*args, **settings)
+        self._main_options = main
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        unlisted = {option.name: line for option in self.get_params(ctx) if (line := option.get_help_record(ctx))}
+        groups = {"Main options": self._main_options} | {title: names.split() for title, names in _GROUPS.items()}
+        for title, names in (groups | {"Other options": list(unlisted)}).items():
+            if lines := [unlisted.pop(name) for name in names if name in unlisted]:
+                with formatter.section(title):
+                    formatter.write_dl(lines)
+
+
+@dataclass
+class Options:
+    """The values of the shared options. One that a command lacks, or that wasn't given, has its default here."""
+
+    model_names: Sequence[str] = ()
+    api_base: str | None = None
+    temperature: float | None = None
+    effort: str | None = None
+    flex: bool = False
+    max_tokens: int | None = None
+    lm_options: dict[str, str] = field(default_factory=dict)
+    force_answer: bool = False
+    prices: dict[str, dict[str, float]] = field(default_factory=dict)
+    embedder: str | None = None
+    embedder_api_base: str | None = None
+    cache_dir: Path | None = None
+
+    program_file: Path | None = None
+    train: str | None = None
+    leave_one_out: bool = False
+    k: int | None = None
+    reasoning: bool | None = None
+    fields: str | None = None
+    attempts: int | None = None
+    min_correct: int | None = None
+    teacher: str | None = None
+    rationales: str | None = None
+
+    votes: int | None = None
+    lead: float | None = None
+    soft: bool | None = None
+    shuffle: bool | None = None
+    stop_early: bool | None = None
+    prefer: str | None = None
+    seed: int | None = None
+    panel: bool = False
+    weights: list[float] | None = None
+
+    dry_run: bool = False
+    max_cost: float | None = None
+    batch: bool = False
+    threads: int = 8
+
+    limit: int | None = None
+    sample_seed: int | None = None
+    split: str | None = None
+    group: str | None = None
+    eyes_off: bool | None = None
+    final: bool = False
+
+    data_dir: str | None = None
+    columns: dict[str, str] = field(default_factory=dict)
+    key_format: str | None = None
+    select_all: bool = False
+    encoding: str | None = None
+    sheet: str | None = None
+    skip_invalid: bool = False
+
+    def given(self, *names: str) -> dict[str, Any]:
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
 
 
 def together(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -40,14 +130,15 @@ def _prices(context: click.Context, option: click.Parameter, values: tuple[str, 
 
 
 def numbers(context: click.Context, option: click.Parameter, value: str | None) -> list[int] | None:
-    return None if value is None else [click.INT(each, option, context) for each in value.split(",") if each]
+    return None if value is None else [click.INT(text, option, context) for text in value.split(",") if text]
 
 
 def _weights(context: click.Context, option: click.Parameter, value: str | None) -> list[float] | None:
-    return None if value is None else [click.FLOAT(each, option, context) for each in value.split(",")]
+    return None if value is None else [click.FLOAT(text, option, context) for text in value.split(",")]
 
 
 def model(default: str | None = None) -> Callable[[Any], Any]:
+    about = "A DSPy model, or local/<hub name or folder>, with any options of its own, such as ,effort=low."
     return together(
         click.option(
             "--model",
@@ -56,8 +147,7 @@ def model(default: str | None = None) -> Callable[[Any], Any]:
             default=[default] if default else [],
             show_default=bool(default),
             metavar="NAME[,KEY=VALUE]",
-            help="A DSPy model, or local/<hub name or folder>, with any options of its own, such as ,effort=low."
-            + " Repeatable." * (not default),
+            help=about if default else f"{about} Repeatable.",
         ),
         click.option("--api-base", metavar="URL", help="The model's server. Chat-only ones work too."),
         click.option("--temperature", type=click.FloatRange(0), help="By default, the server's own."),
@@ -146,3 +236,8 @@ split = click.option(
     "--split", type=click.Choice(["test", "validation"]), help="Which part of a benchmark.  [default: test]"
 )
 program = click.option("--program", "program_file", type=FILE, help="A saved program.")
+train = click.option("--train", metavar="FILE", help="Compile the demos that are needed from this file or benchmark.")
+sample = together(
+    click.option("--limit", type=click.IntRange(1), help="Use a seeded sample of this many questions."),
+    click.option("--sample-seed", type=int, help="Decides that sample.  [default: 0]"),
+)

@@ -8,16 +8,20 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 import medprompt_dspy as mp
+from medprompt_dspy.cli.options import Options
 from medprompt_dspy.support.text import printable
 
 if TYPE_CHECKING:
     from medprompt_dspy.cli.signatures import Saved
+    from medprompt_dspy.runs.jobs import Training
+    from medprompt_dspy.support.outputs import FileKind
 
 _PROGRAM_SETTINGS = ("k", "votes", "lead", "weights", "soft", "shuffle", "stop_early", "prefer", "seed")
 _LIST_ROLES = ("options", "distractors", "images", "context")
@@ -36,12 +40,13 @@ def spell_out_missing_characters() -> None:
             stream.reconfigure(errors="backslashreplace")
 
 
-def command(body: Callable[["Setup"], None]) -> Callable[..., None]:
-    """Run a command's body with its caches and model in place."""
+def command(body: Callable[..., None]) -> Callable[..., None]:
+    """Run a command's body with its caches and model in place. It gets a `Setup`, and then its own options."""
 
     @functools.wraps(body)
-    def run(**options: Any) -> None:
-        setup = Setup(options)
+    def run(**values: Any) -> None:
+        shared = {option.name: values.pop(option.name) for option in fields(Options) if option.name in values}
+        setup = Setup(**shared)
         setup.place_caches()
         spell_out_missing_characters()
         import dspy
@@ -50,7 +55,7 @@ def command(body: Callable[["Setup"], None]) -> Callable[..., None]:
             setup.open_cache()
             setup.choose_models()
             with dspy.context(lm=next(iter(setup.lms), None)), setup.scope:
-                body(setup)
+                body(setup, **values)
         except KeyboardInterrupt:
             say("\nInterrupted. The same command goes on from here.", err=True)
             _leave(EXIT_INTERRUPTED)
@@ -71,20 +76,15 @@ def _leave(status: int) -> None:
     (os._exit if threading.active_count() > 1 else sys.exit)(status)
 
 
-class Setup:
-    """A command's options, each as an attribute, and what is made from them."""
+@dataclass
+class Setup(Options):
+    """A command's options, and what is made from them."""
 
-    def __init__(self, options: dict[str, Any]) -> None:
-        self.options = options
+    def __post_init__(self) -> None:
         self.lms: list[Any] = []
         self.teacher_lm: Any = None
+        self.is_served = False
         self.scope = ExitStack()  # Open until the command ends.
-
-    def __getattr__(self, name: str) -> Any:
-        return self.options.get(name)
-
-    def given(self, *names: str) -> dict[str, Any]:
-        return {name: self.options[name] for name in names if self.options.get(name) is not None}
 
     def place_caches(self) -> None:
         # Otherwise DSPy's first call fetches a price table from the internet.
@@ -117,11 +117,11 @@ class Setup:
         choices = [models.Choice(text, shared) for text in (*self.model_names, *filter(None, [self.teacher]))]
         for note in models.check_shared(choices, shared):
             say(note, err=True)
-        if self.batch and any(each.options.get("flex") for each in choices):
+        if self.batch and any(choice.options.get("flex") for choice in choices):
             raise click.UsageError("--flex doesn't go with --batch.")
-        self.is_served = "api_base" in shared or any("api_base" in each.options for each in choices)
-        self.lms = [each.lm(self.prices) for each in choices]
-        named = {self.embedder, *(each.name for each in choices), *(lm.model for lm in self.lms)}
+        self.is_served = "api_base" in shared or any("api_base" in choice.options for choice in choices)
+        self.lms = [choice.lm(self.prices) for choice in choices]
+        named = {self.embedder, *(choice.name for choice in choices), *(lm.model for lm in self.lms)}
         if unknown := self.prices.keys() - named:
             raise click.UsageError(f"--price names {min(unknown)}, which is no --model, --teacher or --embedder here.")
         self.teacher_lm = self.lms.pop() if self.teacher else None
@@ -140,7 +140,7 @@ class Setup:
     def saved(self) -> "Saved | None":
         from medprompt_dspy.cli.signatures import peek
 
-        return self.program_file and peek(self.program_file)
+        return peek(self.program_file) if self.program_file else None
 
     def program(self, *banks: Any, several_models: bool = False) -> Any:
         """A new or saved program that fits the banks, with the settings that were given.
@@ -158,7 +158,7 @@ class Setup:
         program = mp.Medprompt(
             signature,
             embedder=self.embedding_model(),
-            fields=self.fields and self.fields.split(","),
+            fields=self.fields.split(",") if self.fields else None,
             models=self._panel(several_models),
             **self.given("reasoning"),
         )
@@ -187,7 +187,7 @@ class Setup:
         if self.saved and self.select_all and not selects_all(self.saved.signature):
             raise click.UsageError(f"{self.program_file} wasn't compiled with --select-all.")
         examples = [] if self.saved else [example for bank in banks for example in bank]
-        signature = self.saved.signature if self.saved else signature_for(examples, select_all=bool(self.select_all))
+        signature = self.saved.signature if self.saved else signature_for(examples, select_all=self.select_all)
         for first, *_ in banks:
             if (has_options := "options" in first) != is_multiple_choice(signature):
                 has, wants = ("options", "without") if has_options else ("no options", "with")
@@ -215,20 +215,21 @@ class Setup:
         return self.lms if self.panel else None
 
     def run_options(self) -> dict[str, Any]:
-        return {"num_threads": self.threads, "max_cost": self.max_cost, "batch": bool(self.batch)}
+        return {"num_threads": self.threads, "max_cost": self.max_cost, "batch": self.batch}
 
     def teleprompter(self) -> Any:
         return mp.BootstrapVerifiedCoT(**self.given("attempts", "min_correct", "seed"), **self.run_options())
 
-    def compiler(self, teleprompter: Any = None) -> Callable[..., Any]:
-        """A teleprompter's `compile`, with any teacher and rationales."""
-        compile_ = (teleprompter or self.teleprompter()).compile
-        return functools.partial(compile_, teacher=self.teacher_lm, rationales=self.rationales)
+    def training(self) -> "Training":
+        from medprompt_dspy.runs.jobs import Training
 
-    def forecast(self, program: Any, questions: Any, trainset: Any, **sampling: Any) -> Any:
+        return Training(self.teleprompter(), self.teacher_lm, self.rationales)
+
+    def forecast(self, program: Any, questions: Any, trainset: Any) -> Any:
+        """Of compiling or asking, where no question is held out."""
         self.require_model()
-        more = self.given("attempts", "repeats", "batch", "rationales")
-        return mp.estimate(program, questions, trainset=trainset, teacher=self.teacher_lm, **more, **sampling)
+        settings = self.given("attempts", "batch", "rationales")
+        return mp.estimate(program, questions, trainset=trainset, teacher=self.teacher_lm, eyes_off=False, **settings)
 
     def questions(self, source: str | Path, **options: Any) -> Any:
         """Read a bank as the options and any saved program say, and tell how it was read."""
@@ -256,13 +257,16 @@ class Setup:
             raise ValueError(f"{source} has no keys. Name their column with --column answer=NAME, or use `ask --file`.")
         return questions
 
-    def require_writable(self, path: Path, suffix: str) -> None:
+    def require_writable(self, path: Path, suffix: str, kind: "FileKind", *inputs: str | None) -> None:
         """Find out before paying that the result can be kept, and that nothing is lost to it."""
+        from medprompt_dspy.support.outputs import require_replaceable
+
         if path.suffix != suffix:
             raise click.UsageError(f"--out must end in {suffix}.")
-        inputs = self.given("source", "train", "for_inputs", "validation", "program_file").values()
-        if path.exists() and any(os.path.exists(each) and path.samefile(each) for each in inputs):
+        read = [name for name in (*inputs, self.train, self.program_file) if name and os.path.exists(name)]
+        if path.exists() and any(map(path.samefile, read)):
             raise click.UsageError(f"--out would overwrite {path}, which this command reads.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if not os.access(path.parent, os.W_OK):
-            raise click.UsageError(f"{path.parent} can't be written to.")
+        try:
+            require_replaceable(path, kind)
+        except mp.OutputError as error:
+            raise click.UsageError(printable(str(error))) from error

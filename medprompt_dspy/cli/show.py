@@ -1,14 +1,23 @@
 """A prediction, for people and for scripts."""
 
+import csv
+import io
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import dspy
+
+from medprompt_dspy.answers.options import Lettered
+from medprompt_dspy.report.tables import inert
+from medprompt_dspy.report.wording import counted
 from medprompt_dspy.support.digests import jsonable
 from medprompt_dspy.support.pictures import packed, pictures_in
 from medprompt_dspy.support.text import shorten
 from medprompt_dspy.voting.ballot import Ballot
 
+_RESULTS = ("answer", "choice", "votes", "agreement", "confidence", "abstained", "reasoning", "error")
+_ALWAYS_WRITTEN = ("answer", "votes", "agreement", "error")
 _MARKS = ("forced", "asked", "truncated")
 
 
@@ -17,11 +26,28 @@ def as_json(prediction: Any) -> dict[str, Any]:
     return packed(jsonable(dict(prediction.items())), {})
 
 
-def as_cell(value: Any) -> Any:
+def as_csv(examples: Sequence[dspy.Example], results: Sequence[dict[str, Any]]) -> bytes:
+    """The user's own columns, and then ours. Where a name clashes, theirs starts with `data_`."""
+    rows = []
+    for example, result in zip(examples, results, strict=True):
+        theirs = {f"data_{name}" if name in _RESULTS else name: value for name, value in example.items()}
+        if "options" in example:
+            theirs["options"] = str(Lettered(example.options))
+        rows.append(theirs | result | {"votes": totals(result.get("votes", {}))})
+    names = list(dict.fromkeys(name for example in examples for name, _ in example.items()))
+    names = [f"data_{name}" if name in _RESULTS else name for name in names]
+    names += [name for name in _RESULTS if name in _ALWAYS_WRITTEN or any(name in result for result in results)]
+    text = io.StringIO(newline="")
+    lines = [names, *([_cell(row.get(name)) for name in names] for row in rows)]
+    csv.writer(text, quoting=csv.QUOTE_ALL).writerows(map(inert, line) for line in lines)
+    return text.getvalue().encode("utf-8-sig")
+
+
+def _cell(value: Any) -> Any:
     """For a spreadsheet, which has no room for a picture's data."""
     if count := len(pictures_in(value)):
-        return f"{count} picture{'s' * (count > 1)}"
-    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        return counted(count, "picture")
+    if isinstance(value, list) and all(isinstance(member, str) for member in value):
         return "; ".join(value)
     return value
 
@@ -33,9 +59,10 @@ def totals(votes: Mapping[Any, float]) -> str:
 def readable(prediction: Any, *, details: bool) -> str:
     lines = []
     if details:
-        lines += ["Demos, nearest last:"] * bool(prediction.demos)
+        if prediction.demos:
+            lines.append("Demos, nearest last:")
         lines += [f"  {demo.similarity:.2f}  {shorten(demo.question, 90)}" for demo in prediction.demos]
-        order = "the order shown, in your letters; " * ("choice" in prediction)
+        order = "the order shown, in your letters; " if "choice" in prediction else ""
         lines.append(f"Ballots ({order}the vote; who cast it; the reply):")
         lines += [line for number, ballot in enumerate(prediction.ballots, 1) for line in _ballot(number, ballot)]
     elif prediction.get("reasoning"):
@@ -45,16 +72,19 @@ def readable(prediction: Any, *, details: bool) -> str:
     for mark in ("spoiled", *_MARKS):
         if count := sum(getattr(ballot, mark) for ballot in prediction.ballots):
             notes.append(f"{count} {mark}")
-    notes += ["stopped early"] * prediction.stopped_early
+    if prediction.stopped_early:
+        notes.append("stopped early")
     if "abstained" in prediction:
-        notes.append(f"confidence {prediction.confidence:.0%}{', abstains' * prediction.abstained}")
+        notes.append(f"confidence {prediction.confidence:.0%}{', abstains' if prediction.abstained else ''}")
     return "\n".join([*lines, f"Answer: {_answer(prediction)}", f"Votes:  {'; '.join(notes)}"])
 
 
 def _ballot(number: int, ballot: Ballot) -> list[str]:
     vote = "spoiled" if ballot.spoiled else f"votes {_value(ballot.vote, 40)}"
     vote += "".join(f" ({mark})" for mark in _MARKS if getattr(ballot, mark))
-    voter = f"{ballot.model or ''}{f', weight {ballot.weight:g}' * (ballot.weight != 1)}"
+    voter = ballot.model or ""
+    if ballot.weight != 1:
+        voter += f", weight {ballot.weight:g}"
     lines = [f"  {number}. " + "  ".join(filter(None, [ballot.shown, vote, voter, shorten(ballot.reply, 70)]))]
     if ballot.probabilities:
         lines.append(

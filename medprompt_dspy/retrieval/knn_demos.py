@@ -34,12 +34,13 @@ class Retrieval(State):
     pool: InstanceOf[Pool] = Field(default_factory=Pool)
 
     def describe(self) -> dict[str, Any]:
+        pool = self.pool if self.pool.is_embedded else replace(self.pool, embedder=self.embedding.identity())
         return {
             "k": self.k,
             "fields": self.fields,
             "embedder": self.embedding.name,
             "pool_questions": len(self.pool.entries),
-            "pool_hash": self.pool.fingerprint,
+            "pool_hash": pool.fingerprint,
             "compiled_with": self.pool.recipe,
         }
 
@@ -169,6 +170,11 @@ class KNNDemos(Wrapper):
             raise ValueError(f"fields names {missing[0]!r}, but the inputs are {sorted(inputs)}.")
         return search_text(inputs, fields) or "-"
 
+    def pool_texts(self) -> list[str]:
+        """Only a demo must have every embedded field: a run that went wrong may never have reached this part."""
+        blanks = dict.fromkeys(self.fields or (), "-") if any(self.pool.slots) else {}
+        return [self.search_text(entry.inputs if entry.demos else blanks | entry.inputs) for entry in self.pool.entries]
+
     def look_up(self, inputs: dict[str, Any]) -> Lookup:
         """This input's demos. The ballots of one question share one look-up."""
         check_question(inputs)
@@ -195,7 +201,7 @@ class KNNDemos(Wrapper):
             raise EmbedderError(f"The pool embedded the fields {pool.embedded_fields or 'all'}: compile again.")
         if self.k and isinstance(self.module, Reasoner) and self.module.reasoning and not pool.has_reasoning:
             raise PoolError("The pool was compiled with reasoning=False, so its demos hold none: compile again.")
-        if self.k:
+        if self.k and pool.is_embedded:
             self.embedding.require_same_as(pool.embedder)
 
     def _walk(self, inputs: dict[str, Any], k: int) -> Walk:

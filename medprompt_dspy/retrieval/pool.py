@@ -145,6 +145,7 @@ class Pool:
     # Never saved: the writer, which tries more entries, holds models, and the examples hold their other columns.
     writer: Callable[..., Any] | None = None
     examples: dict[str, Any] = field(default_factory=dict)  # By entry.
+    max_cost: float | None = None  # The teleprompter's own cap, for the work that it left to a run.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -161,6 +162,15 @@ class Pool:
     @cached_property
     def _counts(self) -> Counter[str]:
         return Counter(entry.status for entry in self.entries)
+
+    @property
+    def is_embedded(self) -> bool:
+        """A pool that is stocked for a run is embedded only under that run's budget."""
+        return len(self.vectors) == len(self.entries)
+
+    @property
+    def has_edits(self) -> bool:
+        return any(entry.source in ("user", "edited") or entry.status == "removed" for entry in self.entries)
 
     @property
     def has_untried(self) -> bool:

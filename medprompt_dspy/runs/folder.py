@@ -1,11 +1,10 @@
-"""A run's folder."""
+"""A run's folder: it takes each result as it comes, and only from one set of settings and one process."""
 
 import base64
 import json
 import os
-import shutil
 from collections import UserDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -15,177 +14,234 @@ from typing import Any
 import dspy
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from medprompt_dspy.calls.replies import Archive
 from medprompt_dspy.errors import RunFolderError
 from medprompt_dspy.retrieval.knn_demos import KNNDemos
 from medprompt_dspy.retrieval.pool import Entry
-from medprompt_dspy.runs.formats import migrated
-from medprompt_dspy.runs.records import RECORD, Record
+from medprompt_dspy.runs import formats
+from medprompt_dspy.runs.jobs import Job
+from medprompt_dspy.runs.records import RECORD, Record, read_lines
 from medprompt_dspy.runs.samples import EYES_OFF
 from medprompt_dspy.support.digests import jsonable
 from medprompt_dspy.support.files import write_whole
-from medprompt_dspy.support.outputs import FOLDER_FORMAT, MANIFEST, OutputFolder
+from medprompt_dspy.support.outputs import FOLDER_FORMAT, MANIFEST, FolderKind, OutputFolder, require_known_format
 from medprompt_dspy.support.pictures import DATA_URI, REFERENCE, packed, unpacked
 from medprompt_dspy.support.programs import find
 
-
-class PictureFiles(UserDict[str, str]):
-    """Data URIs by name, for `packed` and `unpacked`."""
-
-    def __init__(self, folder: Path) -> None:
-        super().__init__()
-        self._folder = folder
-        for file in folder.glob("[!.]*"):
-            kind = file.name.partition(".")[2]
-            self.data[REFERENCE + file.name.partition(".")[0]] = (
-                f"data:image/{kind};base64,{base64.b64encode(file.read_bytes()).decode()}"
-            )
-
-    def __setitem__(self, name: str, address: str) -> None:
-        head, _, data = address.partition(",")
-        self._folder.mkdir(exist_ok=True)
-        write_whole(
-            self._folder / f"{name.removeprefix(REFERENCE)}.{head[len(DATA_URI) :].partition(';')[0]}",
-            base64.b64decode(data),
-        )
-        self.data[name] = address
-
-
 _DEMOS = TypeAdapter(dict[str, dict[str, Entry]])
+_RECORDS, _REPLIES = "records.jsonl", "replies.jsonl"
 
 
 class RunFolder(OutputFolder):
-    def settings(self) -> dict[str, Any]:
-        stored = self.read_json("settings.json")
-        if stored.get("format") not in range(1, FOLDER_FORMAT + 1):
-            raise RunFolderError(
-                f"{self.path} has format {stored.get('format')}, and this release reads {FOLDER_FORMAT}. "
-                "Upgrade medprompt_dspy."
-            )
-        return stored["settings"]
+    """The folder of a run, or of a study that holds runs."""
 
-    def require_settings(self, wanted: dict[str, Any]) -> None:
-        if not (self.path / "settings.json").exists():
+    @property
+    def holds(self) -> FolderKind | None:
+        """What the folder is, whichever release wrote it."""
+        return self.kind or formats.kind_without_manifest(self.path)
+
+    def require_room_for(self, kind: FolderKind, settings: dict[str, Any] | None = None) -> None:
+        """Refuse a folder that holds anything else. A run that got no result, say for a misspelt model, holds none."""
+        if self.path.exists() and not self.path.is_dir():
+            raise RunFolderError(f"{self.path} is a file. Name a folder.")
+        if not holds_results(self.path):
+            return
+        if (held := self.holds) is None:
             raise RunFolderError(f"{self.path} holds files that aren't from a run. Choose an empty folder.")
-        is_old = self.read_json("settings.json").get("format") == 1
-        if changed := _differences(migrated(self.settings(), wanted) if is_old else self.settings(), wanted):
+        if held != kind:
+            raise RunFolderError(
+                f"{self.path} holds {_a(held)}, and this is {_a(kind)}. Choose another folder: that costs nothing for "
+                "the replies that are in the cache."
+            )
+        if settings is None:
+            return
+        wanted = jsonable(settings)
+        if changed := _differences(formats.settings_as_today(self._stored_settings(), wanted), wanted):
             raise RunFolderError(
                 f"{self.path} holds a run with different settings ({', '.join(changed[:6])}). Choose another folder."
             )
 
+    def settings(self) -> dict[str, Any]:
+        return self._stored_settings()["settings"]
+
     def summary(self) -> dict[str, Any] | None:
         """None until the run has finished once."""
-        if not (self.path / "summary.json").exists():
-            return None
-        return {"left_out": [], "data": "", "pool": "", "date": None} | self.read_json("summary.json")
+        is_there = (self.path / "summary.json").exists()
+        return formats.summary_as_today(self.read_json("summary.json")) if is_there else None
 
     def shown(self) -> dict[str, Any]:
         """What the report needs besides the records: the order of the `questions`, and the `demos` in full."""
         if (self.path / "shown.json").exists():
             return self.read_json("shown.json")
-        entries = (entry for pool in self._demos().values() for entry in pool.values())
-        return {"questions": [], "demos": {entry.id: entry.demos for entry in entries if entry.demos}}
+        return formats.shown_in(self._written_demos())
 
     def read_json(self, name: str) -> Any:
         try:
-            return json.loads(self._unpacked((self.path / name).read_bytes()))
+            return unpacked(from_json((self.path / name).read_bytes()), self._pictures)
         except ValueError as error:
             raise RunFolderError(f"{self.path / name} is damaged: {error}") from error
 
     def write_json(self, name: str, value: Any) -> None:
         text = json.dumps(packed(jsonable(value), self._pictures), indent=2, ensure_ascii=False)
-        write_whole(self.path / name, text.encode() + b"\n")
+        self.write(name, text.encode() + b"\n")
 
     def records(self) -> list[Record]:
-        return self._lines("records.jsonl", lambda line: RECORD.validate_json(self._unpacked(line)))
-
-    def rewrite(self, records: Iterable[Record]) -> None:
-        write_whole(
-            self.path / "records.jsonl", b"".join(self._packed(RECORD.dump_json(record)) + b"\n" for record in records)
-        )
-
-    def append(self, record: Record) -> None:
-        with (self.path / "records.jsonl").open("ab") as file:
-            file.write(self._packed(RECORD.dump_json(record)) + b"\n")
-
-    @cached_property
-    def _pictures(self) -> PictureFiles:
-        return PictureFiles(self.path / "pictures")
-
-    def _packed(self, raw: bytes) -> bytes:
-        return to_json(packed(json.loads(raw), self._pictures)) if DATA_URI.encode() in raw else raw
-
-    def _unpacked(self, raw: bytes) -> bytes:
-        return to_json(unpacked(json.loads(raw), self._pictures)) if REFERENCE.encode() in raw else raw
-
-    def _lines(self, name: str, parse: Callable[[bytes], Any]) -> list[Any]:
-        """Every whole line. A last one that was cut short is passed over."""
-        file, values = self.path / name, list[Any]()
-        try:
-            values.extend(map(parse, file.read_bytes().split(b"\n")[:-1] if file.exists() else ()))
-        except ValueError as error:
-            raise RunFolderError(f"Line {len(values) + 1} of {file} is damaged. Delete it, and run again.") from error
-        return values
+        return read_lines(self.path / _RECORDS, self._record_in)
 
     @contextmanager
-    def archive(self) -> Iterator[Archive]:
-        """The run's replies. A call that outlives the run adds none, since the next run may have its own by then."""
-        replies, path = dict(self._lines("replies.jsonl", json.loads)), self.path / "replies.jsonl"
-        with path.open("ab") as file:
-            file.truncate(path.read_bytes().rfind(b"\n") + 1)
+    def recording(self) -> Iterator[Archive]:
+        """Open the records and the replies. A call that outlives the run adds none: the next run may have its own."""
+        replies, is_open = dict(read_lines(self.path / _REPLIES, json.loads)), True
+        self.take_over(_RECORDS)
+        self.files[_REPLIES] = None  # It is only ever added to.
+        self.save_manifest()
+        for name in (_RECORDS, _REPLIES):
+            with (self.path / name).open("ab") as file:
+                file.truncate((self.path / name).read_bytes().rfind(b"\n") + 1)
 
-            def write(key: str, reply: dict[str, Any]) -> None:
-                file.write(json.dumps([key, reply]).encode() + b"\n")
-                file.flush()
+        def write(key: str, reply: dict[str, Any]) -> None:
+            if is_open:
+                self._append(_REPLIES, json.dumps([key, reply]).encode())
 
+        try:
             yield Archive(replies, write)
+        finally:
+            is_open = False
+            self.seal(_RECORDS)
+
+    def rewrite(self, records: Iterable[Record]) -> None:
+        write_whole(self.path / _RECORDS, b"".join(self._line_of(record) + b"\n" for record in records))
+
+    def append(self, record: Record) -> None:
+        self._append(_RECORDS, self._line_of(record))
 
     def restore_demos(self, program: dspy.Module) -> None:
         """Give on-demand pools the demos that the finished questions saw, even where they have sampled others since."""
-        stored = self._demos()
+        stored = _DEMOS.validate_python(self._written_demos())
         for name, knn in find(program, KNNDemos).items():
-            if earlier := {key: each for key, each in stored.get(name, {}).items() if knn.pool.still_holds(each)}:
-                knn.pool = replace(knn.pool, entries=tuple(earlier.get(each.id, each) for each in knn.pool.entries))
+            if earlier := {key: entry for key, entry in stored.get(name, {}).items() if knn.pool.still_holds(entry)}:
+                knn.pool = replace(knn.pool, entries=tuple(earlier.get(entry.id, entry) for entry in knn.pool.entries))
 
     def keep_demos(self, program: dspy.Module) -> None:
-        stored, pools = self._demos(), {name: knn.pool for name, knn in find(program, KNNDemos).items()}
-        tried = {name: stored.get(name, {}) | pool.tried() for name, pool in pools.items() if pool.on_demand}
+        stored = _DEMOS.validate_python(self._written_demos())
+        pools = {name: knn.pool for name, knn in find(program, KNNDemos).items() if knn.pool.on_demand}
+        tried = {name: stored.get(name, {}) | pool.tried() for name, pool in pools.items()}
         if any(tried.values()) and tried != stored:
-            write_whole(self.path / "demos.json", self._packed(_DEMOS.dump_json(tried, exclude_defaults=True)))
+            self.write("demos.json", to_json(packed(_DEMOS.dump_python(tried, exclude_defaults=True), self._pictures)))
 
-    def _demos(self) -> dict[str, dict[str, Entry]]:
-        return _DEMOS.validate_python(self.read_json("demos.json")) if (self.path / "demos.json").exists() else {}
+    def _stored_settings(self) -> dict[str, Any]:
+        if not (stored := formats.stored_settings(self.path)):
+            problem = "is damaged" if (self.path / "settings.json").exists() else "is missing"
+            raise RunFolderError(f"{self.path} is no run's folder: its settings.json {problem}.")
+        require_known_format(self.path, stored["format"])
+        return stored
+
+    def _written_demos(self) -> dict[str, Any]:
+        return self.read_json("demos.json") if (self.path / "demos.json").exists() else {}
+
+    def _append(self, name: str, line: bytes) -> None:
+        with (self.path / name).open("ab") as file:
+            file.write(line + b"\n")
+
+    def _line_of(self, record: Record) -> bytes:
+        line = RECORD.dump_json(record)
+        return to_json(packed(from_json(line), self._pictures)) if DATA_URI.encode() in line else line
+
+    def _record_in(self, line: bytes) -> Record:
+        if REFERENCE.encode() not in line:
+            return RECORD.validate_json(line)
+        # Validated as Python values, the records that show a picture share one copy of it.
+        return RECORD.validate_python(unpacked(from_json(line), self._pictures))
+
+    @cached_property
+    def _pictures(self) -> "_PictureFiles":
+        return _PictureFiles(self)
+
+
+class _PictureFiles(UserDict[str, str]):
+    """Data URIs by name, for `packed` and `unpacked`. Each is a file, which is read only when it is asked for."""
+
+    def __init__(self, folder: OutputFolder) -> None:
+        super().__init__()
+        self._folder = folder
+        files = (folder.path / "pictures").glob("[!.]*")
+        self._files = {REFERENCE + file.name.partition(".")[0]: file for file in files}
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._files
+
+    def __missing__(self, name: str) -> str:
+        file = self._files[name]
+        encoded = base64.b64encode(file.read_bytes()).decode()
+        return self.data.setdefault(name, f"{DATA_URI}{file.name.partition('.')[2]};base64,{encoded}")
+
+    def __setitem__(self, name: str, address: str) -> None:
+        head, _, encoded = address.partition(",")
+        place = f"pictures/{name.removeprefix(REFERENCE)}.{head.removeprefix(DATA_URI).partition(';')[0]}"
+        self._files[name], self.data[name], self._folder.files[place] = self._folder.path / place, address, None
+        self._files[name].parent.mkdir(exist_ok=True)
+        write_whole(self._files[name], base64.b64decode(encoded))
+
+
+@contextmanager
+def opened(
+    out: str | Path | None, kind: FolderKind, settings: dict[str, Any] | None = None, job: Job | None = None
+) -> Iterator[RunFolder | None]:
+    """Lock the folder for this kind of work and these settings, creating it if need be. With no `out`, yield None."""
+    if out is None:
+        yield None
+        return
+    RunFolder(Path(out)).require_room_for(kind, settings)
+    with _locked(Path(out)):
+        folder = RunFolder(Path(out))
+        folder.require_room_for(kind, settings)
+        _claim(folder, kind, job)
+        if settings:
+            folder.write_json("settings.json", {"format": FOLDER_FORMAT, "settings": settings})
+        yield folder
+
+
+def publish_comparison(out: str | os.PathLike[str], outputs: Mapping[str, bytes]) -> dict[str, Path]:
+    """Put a comparison's files in a folder, which may be a grid's or hold anything of the user's."""
+    folder = RunFolder(Path(out))
+    if (held := folder.holds) not in (None, "comparison", "grid"):
+        folder.require_room_for("comparison")
+    _claim(folder, "grid" if held == "grid" else "comparison")
+    return folder.publish(outputs)
 
 
 def was_final(out: str | Path | None) -> bool:
     """Whether a final run was completed here. Its held-out part has been seen, so it stays in the results."""
-    if out is None or not Path(out, "summary.json").exists():
-        return False
-    return EYES_OFF in RunFolder(Path(out)).read_json("summary.json").get("parts", ())
+    summary = RunFolder(Path(out)).summary() if out is not None and formats.stored_settings(Path(out)) else None
+    return summary is not None and EYES_OFF in summary["parts"]
+
+
+def holds_results(folder: Path) -> bool:
+    """Whether it holds more than a run leaves before its first result."""
+    for entry in folder.glob("[!.]*"):
+        if entry.is_dir():
+            if holds_results(entry):
+                return True
+        elif entry.name == "settings.json":
+            if not formats.stored_settings(folder):
+                return True
+        elif entry.name != MANIFEST and entry.stat().st_size:
+            return True
+    return False
+
+
+def _claim(folder: RunFolder, kind: FolderKind, job: Job | None = None) -> None:
+    if folder.kind is None and (held := folder.holds):
+        formats.convert(folder, held, job)
+    if folder.kind not in (None, kind):
+        folder.discard()  # What a run with no result left.
+    folder.claim(kind)
 
 
 @contextmanager
-def opened(out: str | Path | None, settings: dict[str, Any]) -> Iterator[RunFolder | None]:
-    """Lock the folder for these settings, creating it if need be."""
-    if out is None:
-        yield None
-        return
-    folder, settings = RunFolder(Path(out)), jsonable(settings)
-    with locked(folder.path):
-        if holds_results(folder.path):
-            folder.require_settings(settings)
-            if folder.read_json("settings.json")["format"] == 1 and (folder.path / "records.jsonl").exists():
-                shutil.copy(folder.path / "records.jsonl", folder.path / "records.format1.jsonl")
-        # A run that never got a result, say for a misspelt model, doesn't hold the folder.
-        folder.write_json("settings.json", {"format": FOLDER_FORMAT, "settings": settings})
-        folder.claim("run")
-        yield folder
-
-
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
+def _locked(path: Path) -> Iterator[None]:
     path.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path / ".lock")
     try:
@@ -198,31 +254,15 @@ def locked(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def holds_results(folder: Path) -> bool:
-    """Whether it holds more than a run leaves before its first result."""
-    return any(map(_is_result, folder.iterdir()))
-
-
-def _is_result(path: Path) -> bool:
-    if path.name == "settings.json":
-        return not path.read_bytes().startswith(b'{\n  "format"')
-    if path.name.startswith(".") or path.name == MANIFEST:
-        return False
-    return holds_results(path) if path.is_dir() else path.stat().st_size > 0
+def _a(kind: FolderKind) -> str:
+    return {"run": "a single run", "ablation": "an ablation"}.get(kind, f"a {kind}")
 
 
 def _differences(stored: Any, wanted: Any, path: str = "") -> list[str]:
     if isinstance(stored, list) and isinstance(wanted, list) and len(stored) == len(wanted):
         return [name for pair in zip(stored, wanted, strict=True) for name in _differences(*pair, path)]
     if isinstance(stored, dict) and isinstance(wanted, dict):
-        names = {**stored, **wanted}
-        return [each for name in names for each in _differences(stored.get(name), wanted.get(name), f"{path}.{name}")]
+        pairs = {name: (stored.get(name), wanted.get(name)) for name in stored | wanted}
+        return [changed for name, pair in pairs.items() for changed in _differences(*pair, f"{path}.{name}")]
     # The tier changes the price and the wait, not the replies.
     return [] if stored == wanted or path == ".models.options.service_tier" else [path[1:]]
-
-
-def publish_comparison(out: str | os.PathLike[str], outputs: Mapping[str, bytes]) -> dict[str, Path]:
-    """Put a comparison's files in a folder, which may be a grid's or hold anything of the user's."""
-    folder = RunFolder(Path(out))
-    folder.claim("comparison")
-    return folder.publish(outputs)

@@ -1,8 +1,11 @@
 """What is kept of one question's run."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import dspy
 from pydantic import TypeAdapter
@@ -12,14 +15,18 @@ from medprompt_dspy.answers.kinds import kind_in, kind_of
 from medprompt_dspy.answers.options import options_in
 from medprompt_dspy.calls.context import Transcript
 from medprompt_dspy.calls.prices import Usage
+from medprompt_dspy.errors import RunFolderError
 from medprompt_dspy.questions.load import ROW_FIELD
 from medprompt_dspy.retrieval.lookup import Lookup, Sent, last_sent
-from medprompt_dspy.runs.samples import Item, Task
+from medprompt_dspy.runs.samples import Item
 from medprompt_dspy.support.digests import jsonable
 from medprompt_dspy.support.text import shorten
 from medprompt_dspy.voting.ballot import Ballot
 from medprompt_dspy.voting.fields import judged
 from medprompt_dspy.voting.tally import Tally
+
+T = TypeVar("T")
+_NEIGHBOURS_COMPARED = 8
 
 
 @dataclass
@@ -50,7 +57,7 @@ class Record:
     row: int | None = None  # Its row there.
     usage_by_model: dict[str, Usage] = field(default_factory=dict)
     metric_usage: Usage = field(default_factory=Usage)
-    had_every_reply: bool | None = None  # A request that overflowed or was refused has none. None in format 1.
+    had_every_reply: bool | None = None  # One that overflowed or was refused has none. None if none were kept.
 
     @property
     def key(self) -> tuple[str, int]:
@@ -73,20 +80,28 @@ class Record:
 RECORD = TypeAdapter(Record)
 
 
-_NEIGHBOURS_COMPARED = 8
+def read_lines(file: Path, parse: Callable[[bytes], T]) -> list[T]:
+    """Every whole line of a JSON Lines file, if it is there. A last one that was cut short is passed over."""
+    values: list[T] = []
+    try:
+        with suppress(FileNotFoundError), file.open("rb") as lines:
+            values.extend(parse(line[:-1]) for line in lines if line.endswith(b"\n"))
+    except ValueError as error:
+        raise RunFolderError(f"Line {len(values) + 1} of {file} is damaged. Delete it, and run again.") from error
+    return values
 
 
-def record_of(task: Task, prediction: Any, transcript: Transcript, *, leave_one_out: bool) -> Record:
+def record_of(
+    program: dspy.Module, item: Item, repeat: int, prediction: Any, transcript: Transcript, *, leave_one_out: bool
+) -> Record:
     """The record of a run, but for its score or error."""
-    item, tallies, sent = task.item, transcript.of(Tally), transcript.of(Sent)
-    record = Record(
-        item.id, task.repeat, jsonable(item.inputs), part=item.part, group=item.group, **source_columns(item)
-    )
+    tallies, sent = transcript.of(Tally), transcript.of(Sent)
+    record = Record(item.id, repeat, jsonable(item.inputs), part=item.part, group=item.group, **source_columns(item))
     record.usage, record.had_every_reply = transcript.usage, not transcript.of(dspy.LMError)
     for reply in transcript.replies:
         record.usage_by_model[reply.lm.model] = record.usage_by_model.get(reply.lm.model, Usage()) + reply.usage
     name, label = "answer", item.example.get("answer")
-    kind = kind_in(task.program, item.inputs, label)
+    kind = kind_in(program, item.inputs, label)
     if isinstance(prediction, dspy.Example) and set(prediction) - {"reasoning", "demos"}:
         name = judged(prediction).field
         kind = kind_of(item.inputs, label, prediction[name])

@@ -1,7 +1,7 @@
 """Which questions a run scores: the eyes-off split, the seeded sample, the groups, and validation sets."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 import dspy
@@ -13,7 +13,7 @@ from medprompt_dspy.answers.signature import inputs_of
 from medprompt_dspy.bootstrap.candidates import narrowed
 from medprompt_dspy.errors import located
 from medprompt_dspy.questions.columns import is_blank
-from medprompt_dspy.questions.load import BENCHMARK_FIELD, load_questions
+from medprompt_dspy.questions.load import BENCHMARK_FIELD, SOURCE_FIELD, load_questions
 from medprompt_dspy.retrieval.knn_demos import KNNDemos, pools_in
 from medprompt_dspy.retrieval.pool import Pool
 from medprompt_dspy.support.digests import digest
@@ -25,7 +25,7 @@ EYES_OFF_SHARE = 0.2
 EYES_ON, EYES_OFF = "eyes-on", "eyes-off"
 
 
-class Sampling(TypedDict, total=False):
+class SampleOptions(TypedDict, total=False):
     """The settings of `evaluate` that choose its questions."""
 
     limit: int | None
@@ -44,23 +44,20 @@ class Item(NamedTuple):
     hidden: frozenset[str]
 
 
-class Task(NamedTuple):
-    program: dspy.Module
-    item: Item
-    repeat: int = 0
-
-
 class Sample(NamedTuple):
     items: list[Item]
     held_out: int  # Eyes-off, and waiting for the final run.
     settings: dict[str, Any]
 
 
-def as_examples(questions: Any, program: dspy.Module) -> list[dspy.Example]:
+NO_QUESTIONS = Sample([], 0, {"benchmark": None})
+
+
+def as_examples(questions: Any, program: dspy.Module, *, split: str = "test") -> list[dspy.Example]:
     if not isinstance(program, dspy.Module):
         raise TypeError(f"The program must be a dspy.Module, not {type(program).__name__}.")
     if not (isinstance(questions, list | tuple) and all(isinstance(each, dspy.Example) for each in questions)):
-        questions = load_questions(questions)
+        questions = load_questions(questions, split=split)
     if not questions:
         raise ValueError("There are no questions.")
     return [narrowed(example, program) for example in questions]
@@ -186,3 +183,9 @@ def validation_sample(valset: Any, program: dspy.Module, *, skip_pooled: bool = 
     return sample._replace(
         items=[item for place, item in enumerate(items) if place not in leaked and place not in repeated]
     )
+
+
+def sources_of(examples: Iterable[dspy.Example]) -> str:
+    """The names of the files or benchmarks that they came from."""
+    sources = {example.get(BENCHMARK_FIELD) or example.get(SOURCE_FIELD) for example in examples}
+    return ", ".join(sorted(sources - {None}))

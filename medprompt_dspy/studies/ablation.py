@@ -15,7 +15,7 @@ from medprompt_dspy.runs.statistics import Difference, paired, shapley
 from medprompt_dspy.studies.evaluation import Evaluation
 from medprompt_dspy.studies.run_page import ablation_page
 from medprompt_dspy.studies.summary import AblationSummary, Configuration, LadderStep
-from medprompt_dspy.studies.variants import Plan
+from medprompt_dspy.studies.variants import Design
 from medprompt_dspy.support.files import write_whole
 from medprompt_dspy.support.text import printable
 
@@ -30,7 +30,7 @@ CONTROL = "nearest-label"
 class Ablation:
     """What `ablate` returns. `results` has each configuration's `Evaluation` by name."""
 
-    plan: Plan
+    plan: Design
     results: dict[str, Evaluation]
     compile_cost: Usage
     metric_cost: Usage  # A call that several configurations share counts once.

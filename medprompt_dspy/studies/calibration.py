@@ -14,9 +14,10 @@ from medprompt_dspy.calls.replies import Archive
 from medprompt_dspy.errors import CalibrationError
 from medprompt_dspy.metric import Metric, correct
 from medprompt_dspy.prompts.description import is_described
+from medprompt_dspy.runs.jobs import Job
 from medprompt_dspy.runs.records import Record
+from medprompt_dspy.runs.runner import complete
 from medprompt_dspy.runs.samples import validation_sample
-from medprompt_dspy.studies.evaluate import score
 from medprompt_dspy.support.programs import copy_of
 from medprompt_dspy.support.text import shorten
 from medprompt_dspy.voting.calibration import Calibration, conditions_of, replayed
@@ -62,8 +63,7 @@ def calibrate(
     sample, replies = validation_sample(valset, program, skip_pooled=skip_pooled), dict[str, Any]()
     keeps = {} if is_described(program) else ARCHIVE.to(Archive(replies))
     with paid_run(num_threads, max_cost, batch, progress) as run, dspy.context(**keeps):
-        run.expect(len(sample.items))
-        records = score(calibrated, sample, run, metric or correct, None, label="Calibrating").records
+        ((_, records, *_),) = complete([Job(calibrated, sample, metric or correct, label="Calibrating")], run)
     if lost := [record for record in records if record.error or record.refused]:
         cause = lost[0].error or "the provider refused it"
         message = (
@@ -93,7 +93,7 @@ def calibrate(
 
 def _witness(program: ShuffleVote, records: list[Record], replies: dict[str, Any]) -> dict[str, Any] | None:
     """A question with its replies, by which a later change to the user's own code shows."""
-    for record in [each for each in records if each.had_every_reply and each.margin is not None][:3]:
+    for record in [record for record in records if record.had_every_reply and record.margin is not None][:3]:
         # The user's code may fail on inputs that have been through JSON.
         with suppress(Exception):
             if witness := replayed(program, {"inputs": record.inputs, "seed": program.seed, "replies": replies}):

@@ -132,6 +132,11 @@ class OutputFolder:
             self.save_manifest()
         return {name: self.path / place for name, place in places.items()}
 
+    def place_of(self, name: str) -> Path:
+        """Where the output of this name last went, which is beside it if that one was edited."""
+        beside = [other for other in self.published if other.startswith(f"{os.path.splitext(name)[0]}.new")]
+        return self.path / next((other for other in beside if other.endswith(os.path.splitext(name)[1])), name)
+
     def discard(self) -> None:
         """Delete what we wrote, and the folder too if nothing else is in it."""
         for name in list(self.files):

@@ -10,7 +10,8 @@ from pydantic_core import from_json, to_json
 
 from medprompt_dspy.dspy_compat import NeverCompiled, get_dependency_versions, unmark_compiled
 from medprompt_dspy.errors import SavedProgramError
-from medprompt_dspy.support.files import replacing, write_whole
+from medprompt_dspy.support.files import replacing
+from medprompt_dspy.support.outputs import write_output
 from medprompt_dspy.support.pictures import is_picture_field, require_pictures
 from medprompt_dspy.support.state import State, reading_saved_program
 
@@ -58,7 +59,7 @@ class Wrapper(NeverCompiled):
     module: Any
 
     def save(self, path: str | Path, save_program: bool = False, modules_to_serialize: Any = None) -> None:
-        """Save as DSPy does, except that a failure leaves the old file whole."""
+        """Save as DSPy does, except that a failure leaves the old file whole, and a .json replaces only a program."""
         path = Path(path)
         if save_program and not path.suffix:
             path.mkdir(parents=True, exist_ok=True)
@@ -67,11 +68,14 @@ class Wrapper(NeverCompiled):
                 for written in (Path(drafts) / "program").iterdir():
                     written.replace(path / written.name)
         elif path.suffix == ".json" and not save_program:
-            metadata = {"dependency_versions": get_dependency_versions()}
-            write_whole(path, to_json({**self.dump_state(), "metadata": metadata}))
+            write_output(path, self.as_json(), "saved program")
         else:
             with replacing(path) as draft:
                 super().save(draft, save_program, modules_to_serialize)
+
+    def as_json(self) -> bytes:
+        """What `save` writes to a .json file."""
+        return to_json({**self.dump_state(), "metadata": {"dependency_versions": get_dependency_versions()}})
 
     def load_state(self, state: dict[str, Any], *, allow_unsafe_lm_state: bool = False) -> None:
         """Load into a copy first, as DSPy does, so that a bad state changes nothing. But decode each pool only once."""

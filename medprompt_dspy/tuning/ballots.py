@@ -9,7 +9,7 @@ import numpy as np
 
 from medprompt_dspy.answers.kinds import Equal, kind_of, place_among
 from medprompt_dspy.answers.options import LETTERS, options_in
-from medprompt_dspy.bootstrap.on_demand import Query, extend
+from medprompt_dspy.bootstrap.on_demand import Need, Query, extend
 from medprompt_dspy.calls.context import Transcript
 from medprompt_dspy.calls.models import Route, explain, route_of
 from medprompt_dspy.calls.prices import Usage, price_of, total
@@ -18,8 +18,8 @@ from medprompt_dspy.dspy_compat import build_request
 from medprompt_dspy.errors import EmbedderError, RefusedError
 from medprompt_dspy.metric import Metric, score_by
 from medprompt_dspy.retrieval.knn_demos import KNNDemos
-from medprompt_dspy.runs.runner import answer, answer_all
-from medprompt_dspy.runs.samples import Item, Task
+from medprompt_dspy.runs.answering import Task, answer, answer_all
+from medprompt_dspy.runs.samples import Item
 from medprompt_dspy.support.programs import find
 from medprompt_dspy.tuning.roster import Roster
 from medprompt_dspy.tuning.screening import Purchase
@@ -83,7 +83,7 @@ class Buyer:
         program = self._roster.program_for(Plan.of(tuple(dict.fromkeys(want.voter for want in wanted))))
         asked = sorted({each for want in wanted if want.voter.most_demos for each in want.questions})
         try:
-            extend({program: [Query(self._items[each].inputs) for each in asked]}, self._run)
+            extend([Need(program, [Query(self._items[each].inputs) for each in asked])], self._run)
         finally:
             shared = find(self._roster.program, KNNDemos)
             for name, knn in find(program, KNNDemos).items():

@@ -15,7 +15,7 @@ from medprompt_dspy.answers.kinds import SEVERAL
 from medprompt_dspy.answers.options import options_in
 from medprompt_dspy.answers.signature import selects_all
 from medprompt_dspy.bootstrap.candidates import gather, require_compiled_on
-from medprompt_dspy.bootstrap.on_demand import complete
+from medprompt_dspy.bootstrap.on_demand import write_all
 from medprompt_dspy.bootstrap.teleprompter import BootstrapVerifiedCoT
 from medprompt_dspy.calls.batch import check_batchable
 from medprompt_dspy.calls.context import ARCHIVE
@@ -31,9 +31,10 @@ from medprompt_dspy.retrieval.knn_demos import KNNDemos, pools_in
 from medprompt_dspy.retrieval.pool import Pool
 from medprompt_dspy.runs.folder import opened
 from medprompt_dspy.runs.forecast import estimate
+from medprompt_dspy.runs.jobs import Job
+from medprompt_dspy.runs.runner import check
 from medprompt_dspy.runs.samples import Sample, as_examples, choose, validation_sample
 from medprompt_dspy.runs.statistics import Estimate, mean_score, paired
-from medprompt_dspy.studies.evaluate import check_before_paying, require_labels
 from medprompt_dspy.support.digests import name_of
 from medprompt_dspy.support.files import write_whole
 from medprompt_dspy.support.programs import copy_of, find, innermost
@@ -102,7 +103,6 @@ def tune(
     check_goal(tolerance, cost_per_question)
     roster, metric = Roster(program, models), metric or correct
     sample, to_compile = checked(roster, valset, trainset, teacher, limit, sample_seed, skip_pooled)
-    require_labels(roster.program, sample, metric)
     if batch:
         check_batchable(roster.program, roster.models)
     with paid_run(num_threads, max_cost, batch, progress) as run, ExitStack() as stack:
@@ -110,12 +110,12 @@ def tune(
         if to_compile:
             teleprompter = BootstrapVerifiedCoT(metric, seed=program.seed, progress=progress)
             roster.program = teleprompter.compile(roster.program, trainset=to_compile, teacher=teacher, for_inputs=[])
-        check_before_paying(roster.program, sample, metric, leave_one_out=False)
+        check(Job(roster.program, sample, metric), run)
         embedding, demos_before = run.spent - spent_before, _demo_cost(roster.program)
         # The goal is no setting of the folder, so the same ballots can be tuned again for another.
         settings = {"tuning": name_of(metric), **describe(roster.program), **sample.settings}
-        if folder := stack.enter_context(opened(out, settings)):
-            stack.enter_context(dspy.context(**ARCHIVE.to(stack.enter_context(folder.archive()))))
+        if folder := stack.enter_context(opened(out, "tuning", settings)):
+            stack.enter_context(dspy.context(**ARCHIVE.to(stack.enter_context(folder.recording()))))
         buyer = Buyer(roster, sample.items, metric, run)
         goal: dict[str, Any] = {"tolerance": tolerance, "cost_per_question": cost_per_question}
         found = search(
@@ -154,7 +154,7 @@ def _demo_cost(program: ShuffleVote) -> Usage:
 def _ready_for_any_question(roster: Roster, plan: Plan, run: Run) -> ShuffleVote:
     """The plan's program. So far, its pools may hold only the demos that the validation questions needed."""
     used = [name for name, knn in find(roster.program_for(plan), KNNDemos).items() if knn.k]
-    complete(roster.program, used, run)
+    write_all(roster.program, used, run)
     tuned = roster.program_for(plan)
     for knn in find(tuned, KNNDemos).values():
         knn.pool = replace(knn.pool, on_demand=False)

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -47,11 +48,12 @@ def test_each_model_writes_its_demos_and_is_paired_with_its_own_zero_shot(server
     assert "one/gpt-4.1-mini/medprompt-k5-3-votes" in folders()
 
 
-def test_a_single_run_grows_into_a_grid_and_nothing_is_paid_twice(cli, server):
-    line = ("--train", "train.jsonl", "--out", "grid", "--lm-option", "cache=false")
-    cli("eval", "one.jsonl", *line)
-    assert folders() == ["."]
+def test_a_single_run_is_never_moved_and_a_grid_beside_it_pays_for_nothing_twice(cli, server):
+    cli("eval", "one.jsonl", "--train", "train.jsonl", "--out", "single")
     server.reset()
+    refused = cli("eval", "one.jsonl", "--train", "train.jsonl", "--out", "single", "--model", NANO, status=1)
+    assert "holds a single run" in refused.stderr and folders("single") == ["."]
+    line = ("--train", "train.jsonl", "--out", "grid")
     finished = cli("eval", "one.jsonl", *line, "--model", NANO)
     assert {call.body["model"] for call in server.calls} == {"gpt-4.1-nano"}
     assert "Holm" in finished.stdout and finished.stderr.count("  0%|          | 0/8 [00:00<?, ?q/s]") == 1
@@ -102,7 +104,7 @@ def test_other_settings_in_a_later_cell_are_found_before_any_call(server):
     server.reset()
     with pytest.raises(mp.RunFolderError, match="limit"):
         grid(server, limit=2)
-    with pytest.raises(mp.RunFolderError, match="isn't part of this grid"):
+    with pytest.raises(mp.RunFolderError, match="holds a single run"):
         grid(server, out="single")
     assert not server.calls and folders("single") == ["."]
 
@@ -212,10 +214,11 @@ def test_no_command_overwrites_what_it_was_not_asked_to(cli, server):
     before = Path("bank.json").read_text()
     for line in (
         ["compile", "bank.json", "--out", "bank.json"],
+        ["compile", "train.jsonl", "--out", "bank.json"],
         ["tune", "bank.json", "--k", 0, "--out", "bank.json"],
         ["tune", "bank.json", "--k", 0, "--out", "notes.json"],
     ):
-        assert "would overwrite" in cli(*line, status=2).stderr
+        assert re.search("would overwrite|won't be replaced", cli(*line, status=2).stderr)
     assert (Path("bank.json").read_text(), Path("notes.html").read_text(), server.calls) == (before, "Mine.", [])
 
 

@@ -66,7 +66,7 @@ def test_a_folder_from_other_settings_is_never_mixed_in_or_overwritten(server):
 
 
 def test_two_runs_cannot_share_a_folder(server):
-    with opened("run", {}), pytest.raises(RunFolderError, match="Another run"):
+    with opened("run", "run", {}), pytest.raises(RunFolderError, match="Another run"):
         evaluate(medprompt(k=0), bank(3), out="run")
 
 
