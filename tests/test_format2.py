@@ -1,4 +1,4 @@
-"""What this release stores must open whole in every later one. Never write the fixtures again."""
+"""What release 0.2.0 stored must open whole in every later one. Never write the fixtures again."""
 
 import base64
 import re
@@ -82,3 +82,16 @@ def test_a_run_folder_opens_whole_and_resumes_with_no_call(models):
     shutil.copytree(FIXTURES / "run", "run")
     resumed = mp.evaluate(panel(models, for_inputs=[]), with_picture(bank(2, 200)), out="run", progress=False)
     assert outcomes(resumed) == outcomes(stored) and [lm.engine.calls for lm in models] == [0, 0]
+
+
+def test_a_grid_is_converted_once_and_loses_nothing(models):
+    def extend(lms):
+        return mp.evaluate_grid(medprompt(k=1, votes=1), [bank(1, 100)], models=lms, trainset=bank(2), out="grid")
+
+    shutil.copytree(FIXTURES / "grid", "grid")
+    assert len(extend(models).rows) == 2 and [lm.engine.calls for lm in models] == [0, 2]
+    assert Path("grid/table.earlier.csv").read_bytes() == (FIXTURES / "grid/table.csv").read_bytes()
+    assert "dear" in Path("grid/table.csv").read_text()
+    files = set(Path("grid").rglob("*"))
+    extend(models)
+    assert set(Path("grid").rglob("*")) == files

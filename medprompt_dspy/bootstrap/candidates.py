@@ -37,7 +37,9 @@ def gather(trainset: Iterable[dspy.Example], student: dspy.Module) -> Candidates
         copies.setdefault(entry.id, []).append((entry, example))
     if not copies:
         raise ValueError("The training set is empty.")
-    agreed = {key: same for key, same in copies.items() if len(same) == 1 or len({_key(each) for each, _ in same}) == 1}
+    agreed = {
+        key: same for key, same in copies.items() if len(same) == 1 or len({_key(entry) for entry, _ in same}) == 1
+    }
     return Candidates(
         entries=[same[0][0] for same in agreed.values()],
         examples={key: same[0][1] for key, same in agreed.items()},

@@ -1,4 +1,4 @@
-"""Trying a pool's entries: all of them, or only those that some inputs need."""
+"""The paid part of filling a pool: its vectors, and the demos that some inputs need or all of them."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace

@@ -52,7 +52,7 @@ class BootstrapVerifiedCoT(Teleprompter):
         min_correct: How many of them must be right. Two or more filters out lucky guesses.
         num_threads: The most calls in flight. The pool doesn't depend on it.
         seed: Decides the orders.
-        max_cost: Stop before spending more dollars than this.
+        max_cost: Stop before spending more dollars than this, also on the demos that a run writes later.
         batch: Send the calls through OpenAI's Batch API, at half price.
         progress: Show a progress bar and the closing counts.
 
@@ -90,6 +90,9 @@ class BootstrapVerifiedCoT(Teleprompter):
         rationales: str | None = None,
     ) -> M:
         """Return a copy of `student` with the pool of every `KNNDemos` in it filled.
+
+        With no metric or teacher, a single predictor whose outputs all have labels takes the examples themselves as
+        its demos, at no call.
 
         Args:
             student: A program with at least one `KNNDemos`. What its pools already hold is not paid for again.
@@ -145,17 +148,17 @@ class BootstrapVerifiedCoT(Teleprompter):
         if not retrievers:
             raise ValueError("The student has no KNNDemos to fill: use mp.Medprompt(), or wrap it in mp.KNNDemos.")
         candidates = gather(trainset, compiled)
-        check_rationales(candidates, rationales, retrievers.values())
+        _check_rationales(candidates, rationales, retrievers.values())
         shuffle = all(vote.shuffle for vote in find(compiled, ShuffleVote).values())
         for example in candidates.examples.values() if self.metric is correct else ():
             require_label(student, example)
-        direct = {name for entry in candidates.entries[:1] for name in gets_own_inputs(student, entry)}
+        direct = {name for entry in candidates.entries[:1] for name in _gets_own_inputs(student, entry)}
         verifies = teacher is not None or self.metric is not correct
         writer = DemoWriter(
             student, teacher, self.metric, self.attempts, self.min_correct, self.seed, candidates.examples
         )
         for name, knn in retrievers.items():
-            unaided = name in direct and is_its_own_demo(knn, candidates.entries[0], verifies=verifies)
+            unaided = name in direct and _is_its_own_demo(knn, candidates.entries[0], verifies=verifies)
             found = self._unpaid_demos(
                 knn, candidates, rationales, unaided=unaided, is_direct=name in direct, shuffle=shuffle
             )
@@ -177,10 +180,10 @@ class BootstrapVerifiedCoT(Teleprompter):
         """The candidates, with the demos that no model need write."""
         if unaided:
             slot, signature = knn.lone_predictor()
-            entries = [labelled(entry, slot, signature, self.seed, shuffle=shuffle) for entry in found.entries]
+            entries = [_labelled(entry, slot, signature, self.seed, shuffle=shuffle) for entry in found.entries]
             return found._replace(entries=entries)
-        if column and has_reasoning(knn):
-            return found._replace(entries=with_rationales(knn, found, column, is_direct=is_direct))
+        if column and _has_reasoning(knn):
+            return found._replace(entries=_with_rationales(knn, found, column, is_direct=is_direct))
         return found
 
     def _fill(self, knn: KNNDemos, run: Run, *, embeds_first: bool) -> Failures:
@@ -203,7 +206,7 @@ def _query(example: dspy.Example, student: dspy.Module) -> Query:
     return Query(inputs)
 
 
-def is_its_own_demo(knn: KNNDemos, entry: Entry, *, verifies: bool) -> bool:
+def _is_its_own_demo(knn: KNNDemos, entry: Entry, *, verifies: bool) -> bool:
     """Whether the label is all that a demo would hold."""
     predictor = innermost(knn)
     if isinstance(predictor, Reasoner):
@@ -212,7 +215,7 @@ def is_its_own_demo(knn: KNNDemos, entry: Entry, *, verifies: bool) -> bool:
     return is_lone and not verifies and predictor.signature.output_fields.keys() <= entry.labels.keys()
 
 
-def gets_own_inputs(student: dspy.Module, entry: Entry) -> set[str]:
+def _gets_own_inputs(student: dspy.Module, entry: Entry) -> set[str]:
     """The names of the `KNNDemos` that are handed an example's own inputs, found by a run that reaches no model."""
     probe, transcript = for_attempts(student), Transcript()
     retrievers = find(probe, KNNDemos)
@@ -231,7 +234,7 @@ def gets_own_inputs(student: dspy.Module, entry: Entry) -> set[str]:
     return {name for name, knn in retrievers.items() if id(knn) in reached}
 
 
-def labelled(entry: Entry, slot: str, signature: Any, seed: int, *, shuffle: bool) -> Entry:
+def _labelled(entry: Entry, slot: str, signature: Any, seed: int, *, shuffle: bool) -> Entry:
     """The entry with the example itself as its demo, shuffled as a ballot would be."""
     order = (
         orders_for(entry.inputs, seed, first_as_given=False, shuffle=shuffle)[0] if options_in(entry.inputs) else None
@@ -239,24 +242,24 @@ def labelled(entry: Entry, slot: str, signature: Any, seed: int, *, shuffle: boo
     return given(entry, slot, signature, None, order)
 
 
-def check_rationales(found: Candidates, column: str | None, retrievers: Iterable[KNNDemos]) -> None:
+def _check_rationales(found: Candidates, column: str | None, retrievers: Iterable[KNNDemos]) -> None:
     columns = {name for example in found.examples.values() for name in example}
-    reasons = any(map(has_reasoning, retrievers))
+    reasons = any(map(_has_reasoning, retrievers))
     if column and column not in columns:
         raise ValueError(f"The training set has no column {column!r}, only {', '.join(sorted(columns))}.")
     if column and not reasons:
         raise ValueError("rationales needs a program that reasons.")
     if reasons and not column and "reasoning" in columns:
         warnings.warn(
-            'The model writes its own reasoning. To use the training set\'s, pass rationales="reasoning".', stacklevel=3
+            'The model writes its own reasoning. To use the training set\'s, pass rationales="reasoning".', stacklevel=4
         )
 
 
-def has_reasoning(knn: KNNDemos) -> bool:
+def _has_reasoning(knn: KNNDemos) -> bool:
     return any("reasoning" in predictor.signature.output_fields for predictor in knn.predictors())
 
 
-def with_rationales(knn: KNNDemos, found: Candidates, column: str, *, is_direct: bool) -> list[Entry]:
+def _with_rationales(knn: KNNDemos, found: Candidates, column: str, *, is_direct: bool) -> list[Entry]:
     """A rationale may name options by their letters, so its demo keeps the example's own order."""
     if not is_direct:
         raise ValueError(

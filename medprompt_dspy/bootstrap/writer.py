@@ -74,7 +74,7 @@ class DemoWriter:
         self._examples = examples
         program = teacher if isinstance(teacher, dspy.Module) else student
         # A program with no vote of its own is shuffled from outside.
-        shuffles = not find(program, ShuffleVote) and any(options_in(each) for each in examples.values())
+        shuffles = not find(program, ShuffleVote) and any(options_in(example) for example in examples.values())
         self._outermost = for_attempts(ShuffleVote(program) if shuffles else program)
         self.program = self._outermost.module if shuffles else self._outermost
         self._settings = {
@@ -97,8 +97,8 @@ class DemoWriter:
             described, models = describe(self.program), describe_models(self.program, to_hash=True)
             own_code = runs_own_code(self.program, metric)
             self.models = models_of(self.program)
-        pools = [each["pool_hash"] for each in described["demos"] if each["k"]]
-        fields = [[list(each.fields) for each in slots.values()] for slots in self._signatures.values()]
+        pools = [demos["pool_hash"] for demos in described["demos"] if demos["k"]]
+        fields = [[list(signature.fields) for signature in slots.values()] for slots in self._signatures.values()]
 
         def recipe(code: dict[str, str]) -> dict[str, Any]:
             return {
@@ -139,7 +139,7 @@ class DemoWriter:
             if status == "refused" or not 0 < missing < self._attempts - number:
                 break
         used = Transcript(transcript.events) if missing else passed[0]
-        base = replace(entry, status=status, usage=usage, forced=any(each.forced for each in used.replies))
+        base = replace(entry, status=status, usage=usage, forced=any(reply.forced for reply in used.replies))
         if missing and (ballot := next((tally.ballots[0] for tally in used.of(Tally) if tally.ballots), None)):
             base = replace(base, reply=ballot.reply, order=ballot.order)
         elif missing and (reply := last_answer(used.replies)):

@@ -128,7 +128,9 @@ class Budget:
     def covers_batch(self, route: Route, requests: dict[str, lm15.Request]) -> bool:
         """Whether what is left is likely to pay for all of these."""
         price = self._price(route, BATCH, 0) or Price(0, 0, 0, 0)
-        costs = (price.of(prompt_tokens(each), output=self._usual_reply(route, each)) for each in requests.values())
+        costs = (
+            price.of(prompt_tokens(request), output=self._usual_reply(route, request)) for request in requests.values()
+        )
         return self._fits(sum(costs))
 
     def exceeded(self) -> BudgetExceededError:

@@ -11,6 +11,9 @@ from medprompt_dspy.calls.models import Route, facts_of
 from medprompt_dspy.calls.prices import message_text
 from medprompt_dspy.dspy_compat.hooks import AnthropicCache, ExplicitCache
 
+_FEW_RIVALS = 5  # Some providers, such as Azure, list no more.
+_most_rivals: dict[tuple[str, str | None], int] = {}  # Learnt from refusals. Zero for a model that gives none.
+
 
 def with_hints(request: lm15.Request, route: Route, shared_turns: int) -> lm15.Request:
     """Add the provider's own hints, where the user has set none. Other calls will repeat the first `shared_turns`."""
@@ -40,10 +43,6 @@ def _for_openai(shared: tuple[lm15.Message, ...], charges_for_writes: bool) -> l
     return ExplicitCache(key=key, prefix_until_index=max(len(shared) - 2, 0) if shared else None)
 
 
-_FEW_RIVALS = 5  # Some providers, such as Azure, list no more.
-_most_rivals: dict[tuple[str, str | None], int] = {}  # Learnt from refusals. Zero for a model that gives none.
-
-
 def within_limits(request: lm15.Request, route: Route) -> lm15.Request:
     """The request, asking for no more probabilities than this model is known to give."""
     facts, asked = facts_of(route), request.config.logprobs or 0
@@ -63,7 +62,9 @@ def note_refusal(request: lm15.Request, route: Route) -> None:
 def trimmed(response: lm15.Response) -> lm15.Response:
     """With rivals only for the tokens that could be an answer or open one. The rest would only fill the store."""
     tokens = tuple(
-        each if "[" in each.token or letter_in(each.token) is not None else lm15.TokenLogprob(each.token, each.logprob)
-        for each in response.logprobs or ()
+        token
+        if "[" in token.token or letter_in(token.token) is not None
+        else lm15.TokenLogprob(token.token, token.logprob)
+        for token in response.logprobs or ()
     )
     return replace(response, logprobs=tokens) if tokens else response

@@ -18,6 +18,8 @@ from medprompt_dspy.support.text import shorten, well_formed
 _SECRET_NAME = re.compile(r"key|token(?!s)|secret|password|credential|auth|cookie", re.IGNORECASE)
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s@]{1,500}@|(?<=[?&]key=)[^&\s]+")
 _SHORTEST_SECRET = 8
+_USUAL_SHORTEST_CACHED = 1_024
+_USUAL_LONGEST_REPLY = 128_000
 
 
 class Route(NamedTuple):
@@ -125,7 +127,7 @@ def _secrets_in(value: Any, *, is_secret: bool = False) -> Iterator[str]:
     elif isinstance(value, str):
         if is_secret and len(value) >= _SHORTEST_SECRET:
             yield value.removeprefix("Bearer ")
-        yield from (each for each in _URL_CREDENTIALS.findall(value) if len(each) > 3)
+        yield from (secret for secret in _URL_CREDENTIALS.findall(value) if len(secret) > 3)
 
 
 def explain(error: BaseException, *lms: dspy.BaseLM | None) -> str:
@@ -135,10 +137,6 @@ def explain(error: BaseException, *lms: dspy.BaseLM | None) -> str:
         for secret in _secrets_in(holder):
             text = text.replace(secret, "[key]")
     return well_formed(shorten(_URL_CREDENTIALS.sub("", text), 1_000))
-
-
-_USUAL_SHORTEST_CACHED = 1_024
-_USUAL_LONGEST_REPLY = 128_000
 
 
 class Facts(NamedTuple):

@@ -14,6 +14,9 @@ from medprompt_dspy.dspy_compat import estimate_cost, model_info
 
 BYTES_PER_TOKEN = 4
 IMAGE_TOKENS = 1_500  # About what providers count for a picture of a megapixel.
+BATCH = "batch"
+_HALF_PRICE_TIERS = (BATCH, "flex")
+_SIZE_STEP = 8_000  # Some models charge more for a long prompt, always from a multiple of this.
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,11 +82,6 @@ def prompt_tokens(request: lm15.Request, picture_tokens: int = IMAGE_TOKENS) -> 
     texts = (str(request.system or ""), *map(message_text, request.messages))
     images = sum(part.type == "image" for message in request.messages for part in message.parts)
     return sum(len(text.encode()) / BYTES_PER_TOKEN + 4 for text in texts) + images * picture_tokens
-
-
-BATCH = "batch"
-_HALF_PRICE_TIERS = (BATCH, "flex")
-_SIZE_STEP = 8_000  # Some models charge more for a long prompt, always from a multiple of this.
 
 
 class Price(NamedTuple):

@@ -196,7 +196,7 @@ def require_writable() -> None:
     if dspy.cache.enable_disk_cache:
         writable = _in_cache(_put, {"medprompt_probe": os.urandom(8).hex()}, True)
     else:
-        nearest = folder and next(each for each in (Path(folder), *Path(folder).absolute().parents) if each.exists())
+        nearest = folder and next(place for place in (Path(folder), *Path(folder).absolute().parents) if place.exists())
         writable = not nearest or (nearest.is_dir() and os.access(nearest, os.W_OK))
     if not writable:
         raise unwritable()

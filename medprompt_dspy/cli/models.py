@@ -93,20 +93,20 @@ def check_shared(choices: Sequence[Choice], shared: Mapping[str, Any]) -> list[s
     notes = []
     for key in filter(shared.__contains__, _TAKEN_BY):
         flag = key.replace("_", "-")
-        without = [each.name for each in choices if key not in each.shared and key not in each.own]
+        without = [choice.name for choice in choices if key not in choice.shared and key not in choice.own]
         if without and len(without) == len(choices):
             raise click.UsageError(f"--{flag} needs {_TAKEN_BY[key]}.")
         if without:
             notes.append(f"--{flag} doesn't apply to {', '.join(without)}.")
-    served = {each.provider: each.name for each in choices if "api_base" in each.shared}
+    served = {choice.provider: choice.name for choice in choices if "api_base" in choice.shared}
     if len(served) > 1:
         raise click.UsageError(
             f"--api-base would send {' and '.join(served.values())} to one server, with any provider's key. "
             "Give the address only to the models that are there, as in --model NAME,api-base=URL."
         )
     if "api_key" in shared:
-        keyed = [each for each in choices if "api_key" in each.shared and not each.is_local]
-        if len({each.options.get("api_base") or each.provider for each in keyed}) > 1:
+        keyed = [choice for choice in choices if "api_key" in choice.shared and not choice.is_local]
+        if len({choice.options.get("api_base") or choice.provider for choice in keyed}) > 1:
             raise click.UsageError(
                 "--lm-option api_key would send one key to several servers. Write --model NAME,api_key=KEY instead."
             )
@@ -124,8 +124,8 @@ def embedder_of(name: str | None, api_base: str | None, prices: Mapping[str, dic
             raise click.UsageError("A local/ embedder runs in this process, so it takes no --embedder-api-base.")
         return name
     if name in prices:
-        for each in (name, f"openai/{name}"):
-            mp.set_price(each, **prices[name])
+        for spelling in (name, f"openai/{name}"):
+            mp.set_price(spelling, **prices[name])
     if not api_base:
         if served:
             raise click.UsageError(

@@ -173,7 +173,7 @@ class Setup(Options):
         if not (program.k and program.reasoning) and self.given("teacher", "attempts", "min_correct"):
             say("No model writes demos here, so --teacher, --attempts and --min-correct do nothing.", err=True)
         voting = [program.models[voter.model] for voter in program.plan.voters if voter.model is not None]
-        idle = ", ".join(lm.model for lm in self.lms if program.models and all(lm is not each for each in voting))
+        idle = ", ".join(lm.model for lm in self.lms if program.models and all(lm is not voter for voter in voting))
         if idle and not (self.saved and self.saved.models):
             raise click.UsageError(f"With {program.votes} votes, {idle} would never be asked. Raise --votes.")
         if idle:

@@ -20,11 +20,15 @@ from medprompt_dspy.errors import EmbedderError
 from medprompt_dspy.local.loading import LOADING, folder_revision, quiet_loading, require_extra
 from medprompt_dspy.support.text import shorten
 
-WINDOW = 254
-"""The model was trained on 256 tokens, two of them its own markers."""
+WINDOW = 254  # MiniLM was trained on 256 tokens, two of them its own markers.
+PREFIX = "local/"
+_busy = threading.Lock()  # The library changes its tokenizer's settings in every call.
+_SHORTEST_SPLIT = 200
 
 
 class MiniLM:
+    """The default embedder, on ONNX."""
+
     def __init__(self, repository: str) -> None:
         import onnxruntime
         from huggingface_hub import snapshot_download
@@ -57,10 +61,6 @@ class MiniLM:
         ids = np.array([[self._start, *window.tolist(), self._end]], dtype=np.int64)
         feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
         return self._session.run(None, feed)[0][0]
-
-
-PREFIX = "local/"
-_busy = threading.Lock()  # The library changes its tokenizer's settings in every call.
 
 
 class SentenceModel:
@@ -105,9 +105,6 @@ def _windows(model: Any, text: str) -> list[tuple[str, int]]:
     space = text.rfind(" ", len(text) // 3, len(text) // 2)
     cut = space if space > 0 else len(text) // 2
     return _windows(model, text[:cut]) + _windows(model, text[cut:])
-
-
-_SHORTEST_SPLIT = 200
 
 
 def embedding_usage(embedder: Any, texts: list[str], tokens: int | None = None) -> Usage:

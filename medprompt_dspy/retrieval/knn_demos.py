@@ -111,14 +111,14 @@ class KNNDemos(Wrapper):
     def neighbours(self, **inputs: Any) -> list[dspy.Example]:
         """The demos that these inputs would get, nearest last, with no model call. Untried ones have a `status`."""
         found = self._walk(question_in(self, inputs), self.k)
-        every = (each.example for some in (*found.demos.values(), found.untried) for each in some)
-        return sorted(every, key=lambda each: each.similarity)
+        every = (neighbour.example for some in (*found.demos.values(), found.untried) for neighbour in some)
+        return sorted(every, key=lambda demo: demo.similarity)
 
     def own_predictors(self) -> dict[str, ScopedPredict]:
         """The predictors that this supplies: those not inside another `KNNDemos`."""
         inner = find(self.module, KNNDemos).values()
         taken = {id(predictor) for knn in inner for predictor in find(knn, ScopedPredict).values()}
-        return {name: each for name, each in find(self.module, ScopedPredict).items() if id(each) not in taken}
+        return {name: own for name, own in find(self.module, ScopedPredict).items() if id(own) not in taken}
 
     def remove_demos(self, *ids: str) -> None:
         """Take demos out of the pool, by the ids in `pool.to_pandas()`. Compiling this program again keeps them out."""

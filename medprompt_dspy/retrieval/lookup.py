@@ -15,6 +15,10 @@ from medprompt_dspy.errors import EmbedderError
 from medprompt_dspy.retrieval.pool import Entry, Pool
 from medprompt_dspy.support.pictures import as_images, pictures_in
 
+_THREADS_PAY_FROM = 4_000_000
+_ROUNDING = 1e-5
+_one_product_at_a_time = threading.Lock()
+
 
 @dataclass
 class Neighbour:
@@ -78,7 +82,7 @@ class Lookup:
         return self.found.demos.get(slot, [])[:count][::-1]
 
     def demos_for(self, slot: str) -> list[dict[str, Any]]:
-        return [each.entry.demos[slot] for each in self._nearest_last(slot, self._room.get(slot, 0))]
+        return [neighbour.entry.demos[slot] for neighbour in self._nearest_last(slot, self._room.get(slot, 0))]
 
     def drop_farthest(self, slot: str, tried: int) -> bool:
         if tried <= 1:
@@ -98,11 +102,6 @@ def last_sent(events: Iterable[Sent]) -> list[Sent]:
 
 def demos_sent(events: Iterable[Sent]) -> list[dspy.Example]:
     return [neighbour.example for sent in last_sent(events) for neighbour in sent.neighbours]
-
-
-_THREADS_PAY_FROM = 4_000_000
-_ROUNDING = 1e-5
-_one_product_at_a_time = threading.Lock()
 
 
 def ranked(vectors: np.ndarray, query: np.ndarray) -> Iterator[tuple[int, float]]:

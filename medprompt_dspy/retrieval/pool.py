@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Status = Literal["kept", "wrong", "unreadable", "refused", "failed", "untried", "removed"]
+_ROWS_A_BLOCK = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,15 +92,17 @@ def label_of(example: dspy.Example, field: str) -> Any:
     return example[field]
 
 
-_ROWS_A_BLOCK = 4096
-
-
 ENTRIES = TypeAdapter(tuple[Entry, ...])
 
 
 @dataclass(frozen=True)
 class CompileReport:
-    """What became of the training questions."""
+    """What became of the training questions.
+
+    Attributes:
+        repeated, conflicting: The copies of another question, and those whose copies' keys disagree.
+        given, unreasoned, forced: Of those kept, how many have your rationale, have none, or had their answer forced.
+    """
 
     kept: int
     wrong: int
@@ -151,7 +154,10 @@ class Pool:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {each.name: getattr(self, each.name) for each in fields(self)} | {"writer": None, "examples": {}}
+        return {attribute.name: getattr(self, attribute.name) for attribute in fields(self)} | {
+            "writer": None,
+            "examples": {},
+        }
 
     def __len__(self) -> int:
         return self._counts["kept"]
@@ -232,9 +238,9 @@ class Pool:
     def left_out(self) -> list[str]:
         """The questions that the provider refused or kept failing on, each with which it was."""
         return [
-            f"{each.status}: {shorten(headline(each.inputs))}"
-            for each in self.entries
-            if each.status in ("refused", "failed")
+            f"{entry.status}: {shorten(headline(entry.inputs))}"
+            for entry in self.entries
+            if entry.status in ("refused", "failed")
         ]
 
     def entry(self, id: str) -> Entry:
@@ -254,13 +260,13 @@ class Pool:
             return self
         return replace(
             self,
-            entries=tuple(each for each, _ in merged.values()),
-            vectors=np.stack([each for _, each in merged.values()]),
+            entries=tuple(entry for entry, _ in merged.values()),
+            vectors=np.stack([vector for _, vector in merged.values()]),
         )
 
     def without(self, *ids: str) -> Self:
-        gone = {self.entry(each).id for each in ids}
-        entries = (replace(each, status="removed", demos={}) if each.id in gone else each for each in self.entries)
+        gone = {self.entry(id).id for id in ids}
+        entries = (replace(entry, status="removed", demos={}) if entry.id in gone else entry for entry in self.entries)
         return replace(self, entries=tuple(entries))
 
     def to_pandas(self, *, everything: bool = False) -> "pd.DataFrame":
@@ -278,8 +284,11 @@ class Pool:
                 options = {"options": str(Lettered(demo["options"]))} if isinstance(demo.get("options"), list) else {}
                 rows.append({**cells, **options, "id": entry.id, "status": entry.status, "predictor": slot})
         table = pd.DataFrame(rows, columns=None if rows else ["id", "status"]).set_index("id")
-        idle = ["predictor"] * (len(self.slots) < 2) + ["status"] * (not everything)
-        idle += [name for name in table if all(row.get(name) in ("", None) for row in rows)]
+        idle = [name for name in table if all(row.get(name) in ("", None) for row in rows)]
+        if len(self.slots) < 2:
+            idle.append("predictor")
+        if not everything:
+            idle.append("status")
         return table.drop(columns=idle, errors="ignore")
 
     def _repr_html_(self) -> str:

@@ -87,8 +87,9 @@ class RunFolder(OutputFolder):
         text = json.dumps(packed(jsonable(value), self._pictures), indent=2, ensure_ascii=False)
         self.write(name, text.encode() + b"\n")
 
-    def records(self) -> list[Record]:
-        return read_lines(self.path / _RECORDS, self._record_in)
+    def records(self, *, with_pictures: bool = True) -> list[Record]:
+        """Without its picture, a record has the picture's name."""
+        return read_lines(self.path / _RECORDS, self._record_in if with_pictures else RECORD.validate_json)
 
     @contextmanager
     def recording(self) -> Iterator[Archive]:
@@ -147,7 +148,7 @@ class RunFolder(OutputFolder):
 
     def _line_of(self, record: Record) -> bytes:
         line = RECORD.dump_json(record)
-        return to_json(packed(from_json(line), self._pictures)) if DATA_URI.encode() in line else line
+        return to_json(packed(RECORD.dump_python(record), self._pictures)) if DATA_URI.encode() in line else line
 
     def _record_in(self, line: bytes) -> Record:
         if REFERENCE.encode() not in line:

@@ -187,7 +187,9 @@ def call_usage(
 ) -> Usage:
     """What some calls would use. Every other number is the tokens of one call."""
     route, config = route_of(lm), build_request(lm, "-").config
-    hidden = (HIDDEN_TOKENS_HIGH if high else HIDDEN_TOKENS) * facts_of(route).thinks(config)
+    hidden = 0
+    if facts_of(route).thinks(config):
+        hidden = HIDDEN_TOKENS_HIGH if high else HIDDEN_TOKENS
     output = min(reply + hidden, config.max_tokens or math.inf)
     price = price_of(route, BATCH if batch else config.service_tier, prompt)
     dollars = price and calls * price.of(prompt - cached - written, cached, written, output) if calls else 0.0

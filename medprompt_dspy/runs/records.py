@@ -117,17 +117,17 @@ def record_of(
     record.ballots = [replace(ballot, vote=jsonable(ballot.vote)) for tally in tallies for ballot in tally.ballots]
     if len(tallies) == 1 and tallies[0].answers:
         record.tally, record.margin = tallies[0].closest_race, tallies[0].margin
-    record.short_of_demos = any(len(each.neighbours) < each.lookup.k for each in sent)
+    record.short_of_demos = any(len(call.neighbours) < call.lookup.k for call in sent)
     record.demos = [
         {
             "id": demo.entry.id,
             "similarity": round(demo.similarity, 4),
             "question": shorten(headline(demo.entry.inputs), 240),
         }
-        for each in last_sent(sent)
-        for demo in each.neighbours
+        for call in last_sent(sent)
+        for demo in call.neighbours
     ]
-    copies = (_near_copy(lookup, item, leave_one_out) for lookup in dict.fromkeys(each.lookup for each in sent))
+    copies = (_near_copy(lookup, item, leave_one_out) for lookup in dict.fromkeys(call.lookup for call in sent))
     record.near_copy = next(filter(None, copies), None)
     return record
 
@@ -141,9 +141,11 @@ def _near_copy(lookup: Lookup, item: Item, leave_one_out: bool) -> str | None:
     size = len(search_text(lookup.inputs)) or 1
     # Most neighbours differ too much in length to be worth splitting into words.
     alike = [
-        each for each in lookup.found.passed[:_NEIGHBOURS_COMPARED] if 0.7 < len(search_text(each.inputs)) / size < 1.4
+        entry
+        for entry in lookup.found.passed[:_NEIGHBOURS_COMPARED]
+        if 0.7 < len(search_text(entry.inputs)) / size < 1.4
     ]
-    for _, place in near_copies([lookup.inputs], (each.inputs for each in alike)) if alike else ():
+    for _, place in near_copies([lookup.inputs], (entry.inputs for entry in alike)) if alike else ():
         entry = alike[place]
         stem = stem_key(entry.inputs)
         is_hidden = leave_one_out if stem == stem_key(lookup.inputs) else stem in item.hidden or entry.status != "kept"

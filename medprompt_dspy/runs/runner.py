@@ -136,7 +136,8 @@ class _Sitting:
 
     def __init__(self, job: Job, folder: RunFolder | None, archive: Archive | None) -> None:
         self.job, self.folder, self.archive = job, folder, archive
-        self.records = {record.key: record for record in (folder.records() if folder else ()) if record.error is None}
+        stored = folder.records(with_pictures=False) if folder else []
+        self.records = {record.key: record for record in stored if record.error is None}
         self.tasks = [_Task(self, item, repeat) for repeat in range(job.repeats) for item in job.sample.items]
 
     @classmethod

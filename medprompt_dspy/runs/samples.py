@@ -56,7 +56,7 @@ NO_QUESTIONS = Sample([], 0, {"benchmark": None})
 def as_examples(questions: Any, program: dspy.Module, *, split: str = "test") -> list[dspy.Example]:
     if not isinstance(program, dspy.Module):
         raise TypeError(f"The program must be a dspy.Module, not {type(program).__name__}.")
-    if not (isinstance(questions, list | tuple) and all(isinstance(each, dspy.Example) for each in questions)):
+    if not (isinstance(questions, list | tuple) and all(isinstance(item, dspy.Example) for item in questions)):
         questions = load_questions(questions, split=split)
     if not questions:
         raise ValueError("There are no questions.")
@@ -115,9 +115,9 @@ def _items(
     examples: list[dspy.Example], contents: list[str], groups: Sequence[tuple[str | None, frozenset[str]]], splits: bool
 ) -> list[Item]:
     inputs = [inputs_of(example) for example in examples]
-    for number, each in enumerate(inputs, 1):
+    for number, question in enumerate(inputs, 1):
         with located(f"Question {number}"):
-            check_question(each)
+            check_question(question)
     # Copies of a question are numbered by their contents, so an id doesn't depend on the order of the file.
     seen: Counter[str] = Counter()
     ids = {}
@@ -141,27 +141,27 @@ def groups_of(
     examples: list[dspy.Example], pools: Sequence[Pool], column: str
 ) -> list[tuple[str | None, frozenset[str]]]:
     """Each example's group, and the stem keys of its members among the examples and in the pools."""
-    own, is_benchmark = {stem_key(inputs_of(each)) for each in examples}, BENCHMARK_FIELD in examples[0]
+    own, is_benchmark = {stem_key(inputs_of(example)) for example in examples}, BENCHMARK_FIELD in examples[0]
     for pool in pools:
-        others = [each for each in pool.entries if each.status != "removed" and stem_key(each.inputs) not in own]
+        others = [entry for entry in pool.entries if entry.status != "removed" and stem_key(entry.inputs) not in own]
         # A few demos added by hand say nothing of the columns of the rest.
-        compiled = [each for each in others if each.source != "user"] or others
-        columns = {fold(name) for each in compiled for name in pool.examples.get(each.id, ())}
+        compiled = [entry for entry in others if entry.source != "user"] or others
+        columns = {fold(name) for entry in compiled for name in pool.examples.get(entry.id, ())}
         is_known = fold(column) in columns or (BENCHMARK_FIELD in columns and not is_benchmark)
-        if others and not (is_known and all(each.id in pool.examples for each in others)):
+        if others and not (is_known and all(entry.id in pool.examples for entry in others)):
             raise ValueError(
                 f"The pool's questions have no column {column!r}, so a question's siblings can't be hidden from it. "
                 "Compile from a training file that has the column, with --train: a saved program keeps no columns."
             )
     members, names = defaultdict(set), dict[Hashable, str]()
     everyone = [*examples, *(example for pool in pools for example in pool.examples.values())]
-    values = [next((each[name] for name in each if fold(name) == fold(column)), None) for each in everyone]
+    values = [next((example[name] for name in example if fold(name) == fold(column)), None) for example in everyone]
     keys = [None if is_blank(value) else canonical(value) for value in values]
-    for key, value, each in zip(keys, values, everyone, strict=True):
+    for key, value, example in zip(keys, values, everyone, strict=True):
         if key is not None:
-            members[key].add(stem_key(inputs_of(each)))
+            members[key].add(stem_key(inputs_of(example)))
             names[key] = min(names.get(key, text := as_text(value).strip()), text)
-    stems = {key: frozenset(each) for key, each in members.items()}
+    stems = {key: frozenset(group) for key, group in members.items()}
     return [(names.get(key), stems.get(key, frozenset())) for key in keys[: len(examples)]]
 
 

@@ -46,7 +46,8 @@ def calibrate(
 
     Args:
         program: A `Medprompt`, or a `ShuffleVote` around any program.
-        valset: Labelled questions that aren't in the pool.
+        valset: Labelled questions that aren't in the pool. Copies and near copies count once, and a question that
+            fails or is refused is left out, with a warning.
         skip_pooled: Leave out those that are in the pool, or have a near copy there, instead of refusing them.
         metric, num_threads, max_cost, batch, progress: As in `evaluate`. A score under 1 counts as an error.
 

@@ -57,7 +57,7 @@ def evaluate(
         repeats: Run under this many seeds, and report the spread.
         by: Columns by which to break accuracy down.
         group: A column that joins related questions. They are hidden from each other's demos, and intervals
-            take each group as one unit.
+            take each group as one unit. A question with a blank value belongs to no group.
         leave_one_out: Say that the pool was compiled from these very questions.
         eyes_off: Hold out a fixed 20%. By default, only for a named benchmark.
         final: Score the held-out questions too.

@@ -282,7 +282,7 @@ def _require_no_other_version(out: Path, place: Path, questions: set[str], place
     for folder in _runs_in(out):
         other = folder.path.parts[-3]
         if other not in named_now and re.fullmatch(rf"{re.escape(other)}-\d+", name):
-            held = {record.id for record in folder.records()}
+            held = {record.id for record in folder.records(with_pictures=False)}
             if 2 * len(held & questions) > max(len(held), len(questions)):
                 raise RunFolderError(f"{out} holds runs on another version of {other}. Choose another folder.")
 

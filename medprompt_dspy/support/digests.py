@@ -6,14 +6,25 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import dspy
 from pydantic_core import to_jsonable_python
 
-from medprompt_dspy.support.pictures import as_data_uri
+from medprompt_dspy.support.pictures import as_data_uri, pictures_in
 from medprompt_dspy.support.text import map_texts, well_formed
 
 
 def jsonable(value: Any) -> Any:
-    return map_texts(_as_json(value), lambda text: as_data_uri(text) if text.isascii() else well_formed(text))
+    plain = _as_json(_with_addresses(value))
+    return map_texts(plain, lambda text: as_data_uri(text) if text.isascii() else well_formed(text))
+
+
+def _with_addresses(value: Any) -> Any:
+    """Serializing a picture would copy it, for every record and demo that shows it."""
+    if type(value) is dict:
+        return {name: _with_addresses(item) for name, item in value.items()}
+    if type(value) is list:
+        return [_with_addresses(item) for item in value]
+    return value.url if isinstance(value, dspy.Image) and pictures_in(value.url) else value
 
 
 def _as_json(value: Any) -> Any:

@@ -72,7 +72,8 @@ def packed(value: Any, pictures: MutableMapping[str, str]) -> Any:
     def pack(text: str) -> str:
         if not _EMBEDDED.match(text) or len(text.partition(",")[2]) % 4:
             return text
-        pictures.setdefault(name := picture_name(text), text)
+        if (name := picture_name(text)) not in pictures:
+            pictures[name] = text
         return name
 
     return map_texts(value, pack)
