@@ -56,10 +56,10 @@ def embed_pools(programs: Iterable[dspy.Module], *, progress: bool) -> None:
     embedded: dict[tuple[Embedding, str], np.ndarray] = {}
     for knn in (knn for program in programs for knn in find(program, KNNDemos).values()):
         if not knn.pool.is_embedded:
-            texts = knn.pool_texts()
+            identity, texts = knn.embedding.identity(), knn.pool_texts()
             if (key := (knn.embedding, digest(texts))) not in embedded:
                 embedded[key] = knn.embedding(texts, progress=progress)
-            knn.pool = replace(knn.pool, vectors=embedded[key], embedder=knn.embedding.identity())
+            knn.pool = replace(knn.pool, vectors=embedded[key], embedder=identity)
 
 
 def try_entries(wanted: Sequence[Wanted], run: Run) -> Failures:

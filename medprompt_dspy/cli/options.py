@@ -30,7 +30,8 @@ class GroupedCommand(click.Command):
         self._main_options = main
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        unlisted = {option.name: line for option in self.get_params(ctx) if (line := option.get_help_record(ctx))}
+        options = (option for option in self.get_params(ctx) if isinstance(option, click.Option))
+        unlisted = {option.name: line for option in options if (line := option.get_help_record(ctx))}
         groups = {"Main options": self._main_options} | {title: names.split() for title, names in _GROUPS.items()}
         for title, names in (groups | {"Other options": list(unlisted)}).items():
             if lines := [unlisted.pop(name) for name in names if name in unlisted]:

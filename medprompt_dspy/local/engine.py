@@ -34,6 +34,9 @@ def local_lm(
 ) -> dspy.LM:
     """A `dspy.LM` that runs a Hugging Face chat model here, on a GPU if there is one. It loads on first use.
 
+    It remembers up to 16,000 tokens or 4 GiB of shared prefixes, so use fewer threads if the prompts under way add up
+    to more. A direct ballot is `forced` if the valid letters hold under half of the probability.
+
     Args:
         name: A name on the hub, or a folder.
         force_answer: Continue a multiple-choice reply that states no answer with the answer cue, over the valid

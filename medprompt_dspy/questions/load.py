@@ -82,6 +82,8 @@ def load_questions(
     """Read questions as examples with `question`, `options`, `answer` (a letter), and any `context` and `images`.
 
     Other columns ride along as metadata that no model sees. The result's `layout` says which column was taken for what.
+    A file's other rows settle whether a numbered key counts from 0 or 1. Several key columns must agree, and several
+    context columns are joined in order.
 
     Args:
         source: A CSV, TSV, Excel, JSON, JSON Lines, Parquet or Aiken file; a benchmark's name; "samples" for the

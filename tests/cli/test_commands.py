@@ -1,15 +1,19 @@
 import csv
 import json
+import re
 import signal
 import subprocess
 import sys
 import threading
 from pathlib import Path
 
+import click
 import pytest
+from click.testing import CliRunner
 
 import medprompt_dspy as mp
 from evals.loopback import Fault
+from medprompt_dspy.cli import main
 from tests.calls.test_gateway import HOPELESS, always, flaky
 from tests.conftest import KEY
 from tests.simulated import bank, biased, knows, outcomes, write_bank
@@ -201,3 +205,14 @@ def test_the_demo_on_a_named_model(cli):
 def test_help_imports_no_heavy_library():
     code = "import sys, medprompt_dspy.cli; print({'dspy', 'numpy', 'pydantic'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "set()\n"
+
+
+@pytest.mark.parametrize("name", ["demo", "compile", "ask", "eval", "ablate", "tune"])
+def test_help_starts_with_a_few_options_and_lists_every_one_once(name):
+    command = main.commands[name]
+    printed = CliRunner().invoke(main, [name, "--help"]).output
+    first = printed.partition("Main options:\n")[2].partition("\n\n")[0]
+    assert "--model" in first and len(re.findall("^  -", first, re.MULTILINE)) <= 10
+    listed = re.findall(r"^  (?:-\w, )?(--[\w-]+)", printed, re.MULTILINE)
+    flags = [max(option.opts, key=len) for option in command.params if isinstance(option, click.Option)]
+    assert sorted(listed) == sorted([*flags, "--help"])
