@@ -1,7 +1,9 @@
 """Buying the ballots that the search wants, by running the very votes that a tuned program would."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -9,17 +11,20 @@ import numpy as np
 
 from medprompt_dspy.answers.kinds import Equal, kind_of, place_among
 from medprompt_dspy.answers.options import LETTERS, options_in
-from medprompt_dspy.bootstrap.on_demand import Need, Query, extend
+from medprompt_dspy.bootstrap.on_demand import write_all
+from medprompt_dspy.calls.budget import Account
 from medprompt_dspy.calls.context import Transcript
+from medprompt_dspy.calls.gateway import spending_as
 from medprompt_dspy.calls.models import Route, explain, route_of
 from medprompt_dspy.calls.prices import Usage, price_of, total
-from medprompt_dspy.calls.run import Handled, Run
+from medprompt_dspy.calls.run import Run
 from medprompt_dspy.dspy_compat import build_request
-from medprompt_dspy.errors import EmbedderError, RefusedError
+from medprompt_dspy.errors import RefusedError
 from medprompt_dspy.metric import Metric, score_by
-from medprompt_dspy.retrieval.knn_demos import KNNDemos
-from medprompt_dspy.runs.answering import Task, answer, answer_all
-from medprompt_dspy.runs.samples import Item
+from medprompt_dspy.retrieval.knn_demos import KNNDemos, pools_in
+from medprompt_dspy.runs.jobs import Answer, Job
+from medprompt_dspy.runs.runner import complete, write_demos
+from medprompt_dspy.runs.samples import NO_QUESTIONS, Item, Sample
 from medprompt_dspy.support.programs import find
 from medprompt_dspy.tuning.roster import Roster
 from medprompt_dspy.tuning.screening import Purchase
@@ -28,6 +33,7 @@ from medprompt_dspy.voting.ballot import Ballot, NoAnswerError
 from medprompt_dspy.voting.fields import judged
 from medprompt_dspy.voting.plan import Plan, Voter
 from medprompt_dspy.voting.prediction import VotePrediction
+from medprompt_dspy.voting.shuffle_vote import ShuffleVote
 from medprompt_dspy.voting.tally import Tally
 
 _MOST_FAILING = 0.25  # Of a voter's questions in a round. More would say more about its server than about the voter.
@@ -42,19 +48,31 @@ class _Voted(NamedTuple):
 
 
 class Buyer:
-    def __init__(self, roster: Roster, items: Sequence[Item], metric: Metric, run: Run) -> None:
-        self._roster, self._items, self._metric, self._run = roster, items, metric, run
-        self._columns = [Columns(item, roster.program.equal) for item in items]
+    """Pays for all that a tuning needs: the pools' vectors at once, and then demos and ballots as they are wanted."""
+
+    def __init__(self, roster: Roster, sample: Sample, metric: Metric, run: Run) -> None:
+        self._roster, self._sample, self._metric, self._run = roster, sample, metric, run
+        self._columns = [Columns(item, roster.program.equal) for item in sample.items]
+        self._places = {item.id: place for place, item in enumerate(sample.items)}
         self._replies: dict[str, Usage] = {}
         self._prices: defaultdict[Voter, list[float]] = defaultdict(list)
         self._tariffs = [(route_of(lm), build_request(lm, "-").config.service_tier) for lm in roster.models]
         self._rounds = 0
         self.failures: dict[tuple[Voter, int], str] = {}  # By voter and question.
+        # A teleprompter's own cap holds over all the rounds.
+        caps = [pool.max_cost for pool in pools_in(roster.program) if pool.max_cost is not None]
+        self._for_demos = run.under(Account(min(caps, default=None)))
+        write_demos([Job(roster.program, NO_QUESTIONS)], self._for_demos)
+        self._embedding, self._written_before = self._for_demos.spent, self._written
 
     @property
     def cost(self) -> Usage:
         """Of every reply so far, the metric's included, whether it was paid for now or had been stored."""
         return total(self._replies[key] for key in sorted(self._replies))
+
+    @property
+    def demo_cost(self) -> Usage:
+        return self._embedding + (self._written - self._written_before)
 
     def key(self, question: int) -> Key:
         return self._columns[question].key
@@ -62,66 +80,73 @@ class Buyer:
     def buy(self, wanted: list[Purchase]) -> list[list[Bought]]:
         """A vote casts a voter's ballots from the first. Those bought before are stored, and cost nothing again."""
         self._rounds += 1
-        ballots = {(voter, each): number + 1 for voter, number, questions in sorted(wanted) for each in questions}
         self._write_demos(wanted)
-        voted = self._vote(ballots)
+        voted = self._vote(wanted)
         self._note_failures(voted)
-        bought = {
-            (voter, number, each): self._read(voter, number, each, voted[voter, each])
+        bought = [
+            [self._read(voter, number, question, voted[voter, question]) for question in questions]
             for voter, number, questions in wanted
-            for each in questions
-        }
+        ]
         self._judge()
         # A ballot that failed adds nothing, and is priced as usual so that failing never looks like a saving.
         return [
-            [bought[voter, number, each] or Bought(-1, None, fmean(self._prices[voter] or [0])) for each in questions]
-            for voter, number, questions in wanted
+            [ballot or Bought(-1, None, fmean(self._prices[want.voter] or [0])) for ballot in ballots]
+            for want, ballots in zip(wanted, bought, strict=True)
         ]
+
+    def ready_for_any_question(self, plan: Plan) -> ShuffleVote:
+        """The plan's program. So far, its pools may hold only the demos that the validation questions needed."""
+        used = [name for name, knn in find(self._roster.program_for(plan), KNNDemos).items() if knn.k]
+        with spending_as(self._for_demos):
+            write_all(self._roster.program, used, self._for_demos)
+        tuned = self._roster.program_for(plan)
+        for knn in find(tuned, KNNDemos).values():
+            knn.pool = replace(knn.pool, on_demand=False)
+        return tuned
+
+    @property
+    def _written(self) -> Usage:
+        return total(knn.pool.report.usage for knn in find(self._roster.program, KNNDemos).values())
+
+    def _job(self, plan: Plan, questions: Iterable[int], watch: Callable[[Answer], None] | None = None) -> Job:
+        sample = self._sample._replace(items=[self._sample.items[question] for question in sorted(questions)])
+        return Job(self._roster.program_for(plan), sample, label=f"Tuning, round {self._rounds}", watch=watch)
 
     def _write_demos(self, wanted: list[Purchase]) -> None:
         """Once for all voters, and only as deep as the one with the most demos looks."""
-        program = self._roster.program_for(Plan.of(tuple(dict.fromkeys(want.voter for want in wanted))))
-        asked = sorted({each for want in wanted if want.voter.most_demos for each in want.questions})
-        try:
-            extend([Need(program, [Query(self._items[each].inputs) for each in asked])], self._run)
-        finally:
-            shared = find(self._roster.program, KNNDemos)
-            for name, knn in find(program, KNNDemos).items():
-                shared[name].pool = knn.pool if knn.k else shared[name].pool
+        asked = {question for want in wanted if want.voter.most_demos for question in want.questions}
+        job = self._job(Plan.of([*dict.fromkeys(want.voter for want in wanted)]), asked)
+        write_demos([job], self._for_demos)
+        shared = find(self._roster.program, KNNDemos)
+        for name, knn in find(job.program, KNNDemos).items():
+            if knn.k:
+                shared[name].pool = knn.pool
 
-    def _vote(self, ballots: dict[tuple[Voter, int], int]) -> dict[tuple[Voter, int], _Voted]:
-        programs = {}
-        for voter, count in {(voter, count) for (voter, _), count in ballots.items()}:
-            programs[voter, count] = self._roster.program_for(Plan.of([voter] * count, stop_early=False))
-        # Question by question, so that the calls in flight are spread over the providers.
-        order = sorted(ballots, key=lambda pair: pair[1])
-        tasks = [Task(programs[voter, ballots[voter, each]], self._items[each]) for voter, each in order]
-        self._run.expect(len(tasks))
-        done = {}
-        for task, outcome in answer_all(tasks, self._run, f"Tuning, round {self._rounds}", self._cast):
-            if isinstance(outcome, Exception):
-                raise outcome
-            done[id(task)] = outcome.result
-        return {pair: done[id(task)] for pair, task in zip(order, tasks, strict=True)}
+    def _vote(self, wanted: list[Purchase]) -> dict[tuple[Voter, int], _Voted]:
+        """One job for each voter and number of ballots. The jobs have no metric, since it judges answers, not votes."""
+        counts = {(voter, question): number + 1 for voter, number, asked in sorted(wanted) for question in asked}
+        questions, voted = defaultdict(list), {}
+        for (voter, question), count in counts.items():
+            questions[voter, count].append(question)
 
-    def _cast(self, task: Task) -> Handled:
-        transcript, prediction, error = Transcript(), None, None
-        try:
-            with transcript.recording():
-                prediction = answer(task)
-        except EmbedderError:
-            raise
-        except Exception as raised:
-            error = raised
-        self._note_replies(transcript)
-        ballots = next((tally.ballots for tally in transcript.of(Tally)), [])
-        return Handled(_Voted(ballots, prediction, None if isinstance(error, NoAnswerError) else error), error)
+        def keep(voter: Voter, answer: Answer) -> None:
+            self._note_replies(answer.transcript)
+            ballots = next((tally.ballots for tally in answer.transcript.of(Tally)), [])
+            failure = None if isinstance(answer.error, NoAnswerError) else answer.error
+            voted[voter, self._places[answer.record.id]] = _Voted(ballots, answer.prediction, failure)
+
+        jobs = [
+            self._job(Plan.of([voter] * count, stop_early=False), asked, partial(keep, voter))
+            for (voter, count), asked in questions.items()
+        ]
+        list(complete(jobs, self._run, together=True))
+        return {pair: voted[pair] for pair in counts}
 
     def _note_replies(self, transcript: Transcript) -> None:
         self._replies.update({reply.key: reply.usage for reply in transcript.replies})
 
     def _note_failures(self, voted: dict[tuple[Voter, int], _Voted]) -> None:
-        errors = {pair: each.failure for pair, each in voted.items() if each.failure}
+        errors = {pair: vote.failure for pair, vote in voted.items() if vote.failure}
         self.failures |= {pair: explain(error, *self._roster.models) for pair, error in errors.items()}
         errors = {pair: error for pair, error in errors.items() if not isinstance(error, RefusedError)}
         asked, failed = Counter(voter for voter, _ in voted), Counter(voter for voter, _ in errors)
@@ -192,7 +217,9 @@ class Columns:
     @property
     def key(self) -> Key:
         """Without options, one more column stands for the answers that nobody gave."""
-        return Key(len(self._answers) + (not self._options), [each for each, right in self._is_right.items() if right])
+        return Key(
+            len(self._answers) + (not self._options), [column for column, right in self._is_right.items() if right]
+        )
 
     def _answering(self, column: int, prediction: VotePrediction) -> VotePrediction:
         answer = self._answers[column]

@@ -74,7 +74,7 @@ def screen(
     return Screened(table, order, second)
 
 
-def forecast(questions: int, ballots: Sequence[int], prices: Sequence[float], *, at_most: bool) -> float:
+def cost_of_screening(questions: int, ballots: Sequence[int], prices: Sequence[float], *, at_most: bool) -> float:
     """What tuning would spend on voters with these most ballots and prices. At most, the dearest always survive."""
     first, second, last = _round_sizes(questions)
     repeats = [(most - 1) * price for most, price in zip(ballots, prices, strict=True) if most > 1 and price]

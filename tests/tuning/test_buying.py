@@ -10,7 +10,6 @@ from medprompt_dspy.tuning.ballots import Buyer
 from medprompt_dspy.tuning.roster import Roster
 from medprompt_dspy.tuning.screening import Purchase
 from medprompt_dspy.tuning.table import tabulate
-from medprompt_dspy.tuning.tune import checked
 from medprompt_dspy.voting.plan import Plan, Voter
 from tests.simulated import bank, compiled, medprompt
 from tests.tuning.clinic import case_of, erratic, models_at, tune
@@ -53,10 +52,10 @@ def refusing(call):
 def test_a_plan_run_live_casts_the_ballots_and_answers_of_its_replay(server, signature, questions, settings):
     models = models_at(server, refusing, cache=True, temperature=0)
     roster = Roster(compiled(medprompt(signature, k=2, votes=3, **settings), questions(12)), models)
-    items = checked(roster, questions(20, 100), None, None, None, 0, skip_pooled=False)[0].items
-    counts, everything = {PLAIN: 3, SHOWN: 1, REASONED: 3}, list(range(len(items)))
+    sample = roster.validation(questions(20, 100), None, 0, skip_pooled=False)
+    counts, everything = {PLAIN: 3, SHOWN: 1, REASONED: 3}, list(range(len(sample.items)))
     with paid_run(4, None, False, False) as run:
-        buyer = Buyer(roster, items, mp.correct, run)
+        buyer = Buyer(roster, sample, mp.correct, run)
         first = buyer.buy([Purchase(voter, 0, everything) for voter in counts])
         bought = {voter: [ballot] for voter, ballot in zip(counts, first, strict=True)}
         later = [Purchase(voter, number, everything) for voter, count in counts.items() for number in range(1, count)]
@@ -65,7 +64,7 @@ def test_a_plan_run_live_casts_the_ballots_and_answers_of_its_replay(server, sig
     table = tabulate(bought, list(map(buyer.key, everything)))
     server.reset()
     for plan in PLANS:
-        records = mp.evaluate(roster.program_for(plan), [item.example for item in items], progress=False).records
+        records = mp.evaluate(roster.program_for(plan), [item.example for item in sample.items], progress=False).records
         scores, costs = table.replay(plan)
         assert [record.score for record in records] == scores.tolist() and 0 < scores.mean() < 1
         for record, counted, cost in zip(records, table.outcome(plan).counted, costs, strict=True):

@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 
-from medprompt_dspy.tuning.screening import forecast, screen
+from medprompt_dspy.tuning.screening import cost_of_screening, screen
 from tests.tuning.simulated_voters import Market, Model
 
 
@@ -27,7 +27,7 @@ def test_a_voter_that_repeats_itself_is_asked_once_in_the_last_round():
 def test_each_ballot_is_bought_once_and_within_the_forecast(questions):
     market = Market({str(n): Model(1 + n / 10, 1 + n, 1 + n % 5, whim=0.6) for n in range(20)}, questions)
     screened(market, questions)
-    total, prices = partial(forecast, questions, [*market.candidates.values()]), range(1, 21)
+    total, prices = partial(cost_of_screening, questions, [*market.candidates.values()]), range(1, 21)
     assert len(set(market.sold())) == len(market.sold()) <= total([1] * 20, at_most=True)
     dollars = sum(1 + voter.model for voter, _, _ in market.sold())
     assert dollars <= total(prices, at_most=True)

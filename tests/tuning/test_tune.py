@@ -212,6 +212,36 @@ def test_interrupted_tuning_goes_on_without_paying_twice(server, settings):
         assert json.loads(Path("run/tuning.json").read_text())["questions"] == 12 and Path("run/report.html").exists()
 
 
+def test_an_edited_program_is_kept_when_its_folder_is_tuned_again(models):
+    tune(direct(), FEW, models=models, out="run")
+    edited = Path("run/program.json").read_text().replace('"seed":0', '"seed":7')
+    Path("run/program.json").write_text(edited)
+    with pytest.warns(UserWarning, match="program.new.json"):
+        tuned = tune(direct(), FEW, models=models, out="run", cost_per_question=1)
+    loaded = mp.Medprompt(models=models)
+    loaded.load("run/program.new.json")
+    assert Path("run/program.json").read_text() == edited and loaded.tuning == tuned.tuning
+    assert json.loads(Path("run/tuning.json").read_text())["cost_per_question"] == 1
+
+
+def test_one_budget_covers_embedding_demos_and_ballots(server):
+    embedder = dspy.Embedder("openai/text-embedding-3-large", api_base=server.url, api_key=KEY, caching=False)
+    settings = {"models": models_at(server, needs_demos), "trainset": bank(20)}
+    with pytest.raises(mp.BudgetExceededError):
+        tune(medprompt(k=1, votes=1, embedder=embedder), FEW, max_cost=1e-6, **settings)
+    assert not server.calls
+    tuning = tune(medprompt(k=1, votes=1, embedder=embedder), FEW, **settings).tuning
+    assert tuning.spent.embedded_tokens >= tuning.demo_cost.embedded_tokens > 0
+
+
+def test_a_teleprompters_cap_holds_for_the_demos_that_it_left_to_tuning(server):
+    models = models_at(server, needs_demos)
+    program = mp.BootstrapVerifiedCoT(max_cost=0.002).stock(medprompt(k=1, votes=1), trainset=bank(90))
+    with pytest.raises(mp.BudgetExceededError):
+        tune(program, FEW, models=models)
+    assert 0 < sum(case_of(call) < 100 for call in server.calls) < 90
+
+
 def test_a_batch_job_halves_the_tuning_but_not_the_plans_price(disk_cache):
     with BatchServer(cheap_doubts_hard_cases) as server:
         tuning = tune(direct(), FEW, models=models_at(server, server.model, cache=True), batch=True).tuning
