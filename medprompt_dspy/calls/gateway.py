@@ -162,7 +162,7 @@ async def _send(
             raise
         note_refusal(hinted, route)
         return await _send(lm, client, route, request, key, mode)
-    return stored._replace(response=trimmed(stored.response)) if rollout.alternatives else stored
+    return replace(stored, response=trimmed(stored.response)) if rollout.alternatives else stored
 
 
 def _for_this_ballot(route: Route, request: lm15.Request, rollout: Rollout) -> lm15.Request:

@@ -7,11 +7,13 @@ import os
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import astuple, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
 
 import dspy
 from dspy import lm15
+from pydantic_core import from_json, to_json
 
 from medprompt_dspy.answers.reading import split_thinking
 from medprompt_dspy.calls.faults import error_in
@@ -100,7 +102,8 @@ def mended(response: lm15.Response) -> lm15.Response:
     return replace(response_from_dict(well_formed(response_to_dict(response))), provider_data=response.provider_data)
 
 
-class Stored(NamedTuple):
+@dataclass(frozen=True)
+class Stored:
     response: lm15.Response
     usage: Usage
     tier: str | None = None  # A batch or flex reply stays at half of any price that is set later.
@@ -109,6 +112,10 @@ class Stored(NamedTuple):
         forced = bool((self.response.provider_data or {}).get("forced"))
         response = response_to_dict(self.response, include_provider_data=forced)
         return {"response": response, "usage": astuple(self.usage), "tier": self.tier}
+
+    @cached_property
+    def as_json(self) -> bytes:
+        return to_json(self.dump())
 
     @classmethod
     def load(cls, saved: dict[str, Any]) -> Self:
@@ -144,24 +151,23 @@ class NewRequest(BaseException):
 class Archive(NamedTuple):
     """The replies behind a result. Running a program on them shows whether it still sends those requests."""
 
-    replies: dict[str, dict[str, Any]]
-    write: Callable[[str, dict[str, Any]], None] | None = None
+    replies: dict[str, bytes]  # As JSON, which is small and gives the garbage collector nothing to search.
+    write: Callable[[str, bytes], None] | None = None
     is_closed: bool = False
 
     async def fetch(self, key: str, mode: Mode) -> Stored | None:
         if key in self.replies:
-            return Stored.load(self.replies[key])
+            return Stored.load(from_json(self.replies[key]))
         if self.is_closed:
             raise NewRequest
         return None
 
     async def keep(self, key: str, stored: Stored, mode: Mode) -> Stored:
         """Copies of a question may send one request at once. All take the first reply, as they will on a resume."""
-        mine = stored.dump()
-        if (first := self.replies.setdefault(key, mine)) is not mine:
-            return Stored.load(first)
+        if (first := self.replies.setdefault(key, stored.as_json)) is not stored.as_json:
+            return Stored.load(from_json(first))
         if self.write:
-            self.write(key, mine)
+            self.write(key, first)
         return stored
 
 

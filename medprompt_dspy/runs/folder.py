@@ -94,7 +94,7 @@ class RunFolder(OutputFolder):
     @contextmanager
     def recording(self) -> Iterator[Archive]:
         """Open the records and the replies. A call that outlives the run adds none: the next run may have its own."""
-        replies, is_open = dict(read_lines(self.path / _REPLIES, json.loads)), True
+        replies, is_open = dict(read_lines(self.path / _REPLIES, _reply_in)), True
         self.take_over(_RECORDS)
         self.files[_REPLIES] = None  # It is only ever added to.
         self.save_manifest()
@@ -102,9 +102,9 @@ class RunFolder(OutputFolder):
             with (self.path / name).open("ab") as file:
                 file.truncate((self.path / name).read_bytes().rfind(b"\n") + 1)
 
-        def write(key: str, reply: dict[str, Any]) -> None:
+        def write(key: str, reply: bytes) -> None:
             if is_open:
-                self._append(_REPLIES, json.dumps([key, reply]).encode())
+                self._append(_REPLIES, b"[%s,%s]" % (to_json(key), reply))
 
         try:
             yield Archive(replies, write)
@@ -231,6 +231,11 @@ def holds_results(folder: Path) -> bool:
         elif entry.name != MANIFEST and entry.stat().st_size:
             return True
     return False
+
+
+def _reply_in(line: bytes) -> tuple[str, bytes]:
+    key, reply = from_json(line)
+    return key, to_json(reply)
 
 
 def _claim(folder: RunFolder, kind: FolderKind, job: Job | None = None) -> None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import dspy
+from pydantic_core import from_json
 
 from medprompt_dspy.answers.identity import headline
 from medprompt_dspy.calls.context import ARCHIVE
@@ -61,7 +62,7 @@ def calibrate(
         raise ValueError("calibrate needs a Medprompt or a ShuffleVote: put the vote around the whole program.")
     calibrated = copy_of(program)
     calibrated.calibration = None
-    sample, replies = validation_sample(valset, program, skip_pooled=skip_pooled), dict[str, Any]()
+    sample, replies = validation_sample(valset, program, skip_pooled=skip_pooled), dict[str, bytes]()
     keeps = {} if is_described(program) else ARCHIVE.to(Archive(replies))
     with paid_run(num_threads, max_cost, batch, progress) as run, dspy.context(**keeps):
         ((_, records, *_),) = complete([Job(calibrated, sample, metric or correct, label="Calibrating")], run)
@@ -92,8 +93,9 @@ def calibrate(
     return calibrated
 
 
-def _witness(program: ShuffleVote, records: list[Record], replies: dict[str, Any]) -> dict[str, Any] | None:
+def _witness(program: ShuffleVote, records: list[Record], stored: dict[str, bytes]) -> dict[str, Any] | None:
     """A question with its replies, by which a later change to the user's own code shows."""
+    replies = {key: from_json(reply) for key, reply in stored.items()}
     for record in [record for record in records if record.had_every_reply and record.margin is not None][:3]:
         # The user's code may fail on inputs that have been through JSON.
         with suppress(Exception):

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import dspy
 import numpy as np
+from pydantic_core import to_json
 
 from medprompt_dspy.calls.context import ARCHIVE, HIDDEN, ROLLOUT, RUN, UNOBSERVED, Rollout, Transcript
 from medprompt_dspy.calls.gateway import through_gateway
@@ -139,7 +140,15 @@ def replayed(vote: dspy.Module, witness: dict[str, Any]) -> dict[str, Any] | Non
     trial.voting = vote.voting.model_copy(update={"seed": witness["seed"], "prefer": "cost", "calibration": None})
     alone = {**ROLLOUT.to(Rollout()), **HIDDEN.to(frozenset()), **UNOBSERVED, **through_gateway()}
     try:
-        with dspy.context(**ARCHIVE.to(Archive(witness["replies"], is_closed=True)), **alone), transcript.recording():
+        with (
+            dspy.context(
+                **ARCHIVE.to(
+                    Archive({key: to_json(reply) for key, reply in witness["replies"].items()}, is_closed=True)
+                ),
+                **alone,
+            ),
+            transcript.recording(),
+        ):
             ballots = trial(**witness["inputs"]).ballots
     except NewRequest:
         return None
