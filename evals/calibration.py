@@ -33,7 +33,7 @@ def main(data_dir: Path, splits: int, size: int) -> None:
                 errors = (1 - right[answered].mean(), 1 - right[unseen].mean())
                 outcomes.append((fit.max_error, answered.mean(), *(error > fit.max_error for error in errors)))
             promises, *rest = zip(*outcomes, strict=True)
-            shares = " | ".join(f"{np.mean(each):.1%}" for each in rest)
+            shares = " | ".join(f"{np.mean(figure):.1%}" for figure in rest)
             print(f"{title} | {asked:.0%} | {np.median(promises):.1%} | {shares}")
 
 

@@ -38,7 +38,9 @@ def one_call(**settings: Any) -> mp.Medprompt:
 def scored(program: dspy.Module, questions: Sequence[dspy.Example]) -> Result:
     result = mp.evaluate(program, questions, **QUIETLY)
     if result.errors:
-        raise click.ClickException(f"The replay failed: {next(each.error for each in result.records if each.error)}")
+        raise click.ClickException(
+            f"The replay failed: {next(record.error for record in result.records if record.error)}"
+        )
     return Result(result.accuracy, (result.cost.dollars or 0) / len(questions))
 
 
@@ -47,10 +49,10 @@ def one_split(folder: Path, goal: str, size: int, seed: int) -> tuple[dict[str, 
     data, (questions, models) = tuning_baselines.load(folder, name), named_models(folder, name)
     validation, test = split(len(questions), seed, size)
     budget = float(data.dollars[validation, best_model(data, validation)].mean()) if at_same_cost else None
-    valset = [questions[each] for each in validation]
+    valset = [questions[place] for place in validation]
     tuned = mp.tune(one_call(), valset, models=models, cost_per_question=budget, sample_seed=seed, **QUIETLY)
     assert tuned.tuning
-    ours = scored(tuned, [questions[each] for each in test])
+    ours = scored(tuned, [questions[place] for place in test])
     return baselines(data, validation, test, cost_per_question=budget) | {"mp.tune": ours}, tuned.tuning
 
 
@@ -63,14 +65,14 @@ def against_baselines(goal: str, outcomes: Iterable[tuple[dict[str, Result], mp.
         if len(tunings) % _SPLITS_A_TABLE == 0 or len(tunings) == splits:
             print(f"\n{name}, {'at the same cost' if at_same_cost else 'by default'}, {len(tunings)} splits")
             _print_table(results)
-            _what_was_reported(tunings, [each.accuracy for each in results["mp.tune"]])
+            _what_was_reported(tunings, [ours.accuracy for ours in results["mp.tune"]])
 
 
 def _print_table(results: dict[str, list[Result]]) -> None:
     reference = np.array(results["best single model"])
     print("way | accuracy | points gained ± standard error | worst split | times cheaper | least on a split")
-    for way, each in results.items():
-        accuracy, cost = np.array(each).T
+    for way, on_splits in results.items():
+        accuracy, cost = np.array(on_splits).T
         gains, saving = 100 * (accuracy - reference[:, 0]), reference[:, 1].mean() / cost.mean()
         error = gains.std(ddof=1) / len(gains) ** 0.5 if len(gains) > 1 else np.nan
         print(
@@ -80,13 +82,13 @@ def _print_table(results: dict[str, list[Result]]) -> None:
 
 
 def _what_was_reported(tunings: Sequence[mp.Tuning], on_test: Sequence[float]) -> None:
-    pairs = list(zip((each.accuracy for each in tunings), on_test, strict=True))
-    repaid = [each.repaid_after for each in tunings if each.repaid_after]
+    pairs = list(zip((tuning.accuracy for tuning in tunings), on_test, strict=True))
+    repaid = [tuning.repaid_after for tuning in tunings if tuning.repaid_after]
     print(
         f"Held-out accuracy less the test's: {100 * np.mean([said.value - real for said, real in pairs]):+.2f} points; "
         f"its interval held the test's on {sum(said.low <= real <= said.high for said, real in pairs)}. "
-        f"It said that nothing beat the best model on {sum(each.difference is None for each in tunings)}. "
-        f"Tuning cost ${np.mean([each.cost.dollars or 0 for each in tunings]):.2f}"
+        f"It said that nothing beat the best model on {sum(tuning.difference is None for tuning in tunings)}. "
+        f"Tuning cost ${np.mean([tuning.cost.dollars or 0 for tuning in tunings]):.2f}"
         + (f", and where it saved, was repaid after a median {np.median(repaid):,.0f} questions." if repaid else ".")
     )
 
@@ -101,7 +103,7 @@ def soft_lead(folder: Path) -> None:
         "soft, lead=0.2": {"votes": 4, "soft": True, "lead": 0.2},
     }
     print(f"\nshuffled_probabilities_mmlu, {len(questions)} questions\nway | accuracy | ballots | against four counted")
-    results = {way: mp.evaluate(one_call(models=models, **each), questions, **QUIETLY) for way, each in ways.items()}
+    results = {way: mp.evaluate(one_call(models=models, **given), questions, **QUIETLY) for way, given in ways.items()}
     for way, result in results.items():
         ballots = np.mean([len(record.ballots) for record in result.records])
         print(f"{way} | {result.accuracy:.1%} | {ballots:.2f} | {result.compare(results['four counted votes'])}")
@@ -127,13 +129,13 @@ def calibration(folder: Path, size: int) -> None:
     whole set is the population and its error is known exactly, and are fitted as `mp.calibrate` fits them.
     """
     data, (questions, models) = tuning_baselines.load(folder, "logprobs_mmlu"), named_models(folder, "logprobs_mmlu")
-    ranked = [models[each] for each in np.argsort(-(data.votes == data.gold[:, None]).sum(0), kind="stable")]
+    ranked = [models[place] for place in np.argsort(-(data.votes == data.gold[:, None]).sum(0), kind="stable")]
     print(f"\nlogprobs_mmlu, calibrated to 5% error, {_CALIBRATIONS:,} draws")
     print("vote | median promise | draws that could promise 5% | mean share answered at 5% | promises broken")
     for count, soft in ((1, False), (1, True), (3, False), (3, True)):
         program = one_call(models=ranked[:count], votes=count, soft=soft, stop_early=False)
-        records = [each for each in mp.evaluate(program, questions, **QUIETLY).records if each.margin is not None]
-        margins, right = np.array([(each.margin, each.score) for each in records]).T
+        records = [record for record in mp.evaluate(program, questions, **QUIETLY).records if record.margin is not None]
+        margins, right = np.array([(record.margin, record.score) for record in records]).T
         outcomes = []
         for seed in range(_CALIBRATIONS):
             seen = np.random.default_rng(seed).integers(len(records), size=size)
@@ -144,7 +146,7 @@ def calibration(folder: Path, size: int) -> None:
             share, error = could * answered.sum() / len(questions), 1 - right[answered].mean()
             outcomes.append((fit.max_error, could, share, error > fit.max_error))
         promises, *rest = zip(*outcomes, strict=True)
-        figures = " | ".join(f"{each:.1%}" for each in (np.median(promises), *map(np.mean, rest)))
+        figures = " | ".join(f"{figure:.1%}" for figure in (np.median(promises), *map(np.mean, rest)))
         print(f"best {count}, {'soft' if soft else 'counted'} | {figures}")
 
 

@@ -125,7 +125,8 @@ def soft_lead_against_counting(folder: Path, lead: float = 0.2) -> dict[str, Res
         "soft lead": Plan.of(voters, lead=lead).replay(soft),
     }
     return {
-        name: Result(float((each.winner == gold).mean()), float(each.counted.mean())) for name, each in outcomes.items()
+        name: Result(float((ended.winner == gold).mean()), float(ended.counted.mean()))
+        for name, ended in outcomes.items()
     }
 
 
@@ -144,7 +145,7 @@ def _logistic_cascades(data: Recording, validation: Ints) -> Iterator[Answers]:
     by_price = _cheapest_first(data, validation)
     logits = {}
     questions = np.arange(len(data.gold))
-    for models in (each for size in (1, 2, 3) for each in combinations(by_price, size)):
+    for models in (some for size in (1, 2, 3) for some in combinations(by_price, size)):
         evidence = _evidence(data, models)
         logits[models] = evidence @ _fit(evidence[validation], data.gold[validation])
         stages = np.stack([logits[models[: size + 1]] for size in range(len(models))], 1)
