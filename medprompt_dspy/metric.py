@@ -20,7 +20,8 @@ def correct(
 
     With options, the label may be a letter or an option's text. Otherwise the voted field is compared with its label
     as leniently as votes are compared with each other. With no `answer` and no field named, so is every other
-    labelled output.
+    labelled output. Lists, dicts and Pydantic models are compared part by part, and under `consensus="each"` a list's
+    order is ignored.
     """
     if not isinstance(prediction, dspy.Example | dict):
         return False

@@ -153,7 +153,7 @@ def tune(
     if program.k and not (trainset or setup.program_file):
         raise click.UsageError("Say where the demos come from: --train FILE, --program FILE or --k 0.")
     settings: dict[str, Any] = {"models": setup.lms, "trainset": trainset, "skip_pooled": skip_pooled}
-    settings |= {"teacher": setup.teacher_lm if trainset else None} | setup.given("limit", "sample_seed")
+    settings |= {"teacher": setup.teacher_lm} | setup.given("limit", "sample_seed")
     if setup.dry_run or not out:
         say(mp.estimate_tuning(program, valset, **settings, batch=setup.batch))
         return

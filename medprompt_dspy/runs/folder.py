@@ -92,15 +92,22 @@ class RunFolder(OutputFolder):
         return read_lines(self.path / _RECORDS, self._record_in if with_pictures else RECORD.validate_json)
 
     @contextmanager
-    def recording(self) -> Iterator[Archive]:
-        """Open the records and the replies. A call that outlives the run adds none: the next run may have its own."""
-        replies, is_open = dict(read_lines(self.path / _REPLIES, _reply_in)), True
+    def recording(self) -> Iterator[None]:
+        """Meanwhile, records may be rewritten and appended."""
         self.take_over(_RECORDS)
+        self._drop_half_a_line(_RECORDS)
+        try:
+            yield
+        finally:
+            self.seal(_RECORDS)
+
+    @contextmanager
+    def archive(self) -> Iterator[Archive]:
+        """The run's replies. A call that outlives the run adds none, since the next run may have its own by then."""
+        replies, is_open = dict(read_lines(self.path / _REPLIES, _reply_in)), True
         self.files[_REPLIES] = None  # It is only ever added to.
         self.save_manifest()
-        for name in (_RECORDS, _REPLIES):
-            with (self.path / name).open("ab") as file:
-                file.truncate((self.path / name).read_bytes().rfind(b"\n") + 1)
+        self._drop_half_a_line(_REPLIES)
 
         def write(key: str, reply: bytes) -> None:
             if is_open:
@@ -110,7 +117,6 @@ class RunFolder(OutputFolder):
             yield Archive(replies, write)
         finally:
             is_open = False
-            self.seal(_RECORDS)
 
     def rewrite(self, records: Iterable[Record]) -> None:
         write_whole(self.path / _RECORDS, b"".join(self._line_of(record) + b"\n" for record in records))
@@ -141,6 +147,10 @@ class RunFolder(OutputFolder):
 
     def _written_demos(self) -> dict[str, Any]:
         return self.read_json("demos.json") if (self.path / "demos.json").exists() else {}
+
+    def _drop_half_a_line(self, name: str) -> None:
+        with (self.path / name).open("ab") as file:
+            file.truncate((self.path / name).read_bytes().rfind(b"\n") + 1)
 
     def _append(self, name: str, line: bytes) -> None:
         with (self.path / name).open("ab") as file:

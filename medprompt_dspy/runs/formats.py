@@ -28,9 +28,10 @@ _READ_BACK = ("settings.json", "records.jsonl", "replies.jsonl", "demos.json", "
 _PUBLISHED = {
     "run": ["report.html"],
     "ablation": ["report.html"],
-    "tuning": ["report.html", "tuning.json"],
+    "tuning": ["report.html", "tuning.json", "program.json"],
     "grid": ["report.html", "table.csv", "table.md", "table.tex", "chart.svg", "chart.png"],
 }
+_EDITED_DEMO = re.compile(rb'"source": ?"(?:edited|user)"|"status": ?"removed"')
 _COMPARISON_PAGE = b'<p class="kind">Comparison</p>'
 
 
@@ -95,7 +96,7 @@ def convert(folder: OutputFolder, kind: FolderKind, job: Job | None) -> None:
         if (folder.path / name).is_file():
             folder.files[name] = None
     for name in _PUBLISHED["grid" if kind == "comparison" else kind]:
-        if (folder.path / name).is_file():
+        if (file := folder.path / name).is_file() and not _EDITED_DEMO.search(file.read_bytes()):
             folder.keep_copy(name)
             folder.published.append(name)
             folder.files[name] = None

@@ -66,7 +66,7 @@ def complete(jobs: Sequence[Job], run: Run, *, together: bool = False) -> Genera
         with _naming([job]):
             check(job, run)
     run.expect(sum(job.repeats * len(job.sample.items) for job in jobs))
-    for_demos, embedding = _account_for_demos(jobs), Account(None)
+    for_demos, embedding = account_for_demos([job.program for job in jobs]), Account(None)
     with spending_as(run.under(for_demos).under(embedding)):
         embed_pools([job.program for job in jobs], progress=run.progress)
     groups = [jobs] if together or run.batch else [[job] for job in jobs]
@@ -116,7 +116,7 @@ def check(job: Job, run: Run) -> None:
 
 def write_demos(jobs: Sequence[Job], run: Run) -> None:
     """Embed the jobs' pools, and extend them in place to cover their items. `complete` does this by itself."""
-    with spending_as(run.under(_account_for_demos(jobs))) as part:
+    with spending_as(run.under(account_for_demos([job.program for job in jobs]))) as part:
         embed_pools([job.program for job in jobs], progress=run.progress)
         extend([_need(job.program, job.sample.items, None) for job in jobs], part)
 
@@ -148,7 +148,7 @@ class _Sitting:
                 yield cls(job, None, None)
                 return
             folder.restore_demos(job.program)
-            with folder.recording() as archive:
+            with folder.recording(), folder.archive() as archive:
                 yield cls(job, folder, archive)
 
     def unanswered(self) -> list[_Task]:
@@ -288,9 +288,9 @@ def _need(program: dspy.Module, items: Iterable[Item], archive: Archive | None) 
     return Need(program, [Query(item.inputs, item.hidden) for item in items], archive)
 
 
-def _account_for_demos(jobs: Sequence[Job]) -> Account:
+def account_for_demos(programs: Iterable[dspy.Module]) -> Account:
     """A teleprompter's own cap holds for whatever is left of its work."""
-    pools = (pool for job in jobs for pool in pools_in(job.program) if pool.has_untried or not pool.is_embedded)
+    pools = (pool for program in programs for pool in pools_in(program) if pool.has_untried or not pool.is_embedded)
     return Account(min((pool.max_cost for pool in pools if pool.max_cost is not None), default=None))
 
 

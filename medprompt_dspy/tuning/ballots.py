@@ -12,7 +12,6 @@ import numpy as np
 from medprompt_dspy.answers.kinds import Equal, kind_of, place_among
 from medprompt_dspy.answers.options import LETTERS, options_in
 from medprompt_dspy.bootstrap.on_demand import write_all
-from medprompt_dspy.calls.budget import Account
 from medprompt_dspy.calls.context import Transcript
 from medprompt_dspy.calls.gateway import spending_as
 from medprompt_dspy.calls.models import Route, explain, route_of
@@ -21,9 +20,9 @@ from medprompt_dspy.calls.run import Run
 from medprompt_dspy.dspy_compat import build_request
 from medprompt_dspy.errors import RefusedError
 from medprompt_dspy.metric import Metric, score_by
-from medprompt_dspy.retrieval.knn_demos import KNNDemos, pools_in
+from medprompt_dspy.retrieval.knn_demos import KNNDemos
 from medprompt_dspy.runs.jobs import Answer, Job
-from medprompt_dspy.runs.runner import complete, write_demos
+from medprompt_dspy.runs.runner import account_for_demos, complete, write_demos
 from medprompt_dspy.runs.samples import NO_QUESTIONS, Item, Sample
 from medprompt_dspy.support.programs import find
 from medprompt_dspy.tuning.roster import Roster
@@ -59,9 +58,7 @@ class Buyer:
         self._tariffs = [(route_of(lm), build_request(lm, "-").config.service_tier) for lm in roster.models]
         self._rounds = 0
         self.failures: dict[tuple[Voter, int], str] = {}  # By voter and question.
-        # A teleprompter's own cap holds over all the rounds.
-        caps = [pool.max_cost for pool in pools_in(roster.program) if pool.max_cost is not None]
-        self._for_demos = run.under(Account(min(caps, default=None)))
+        self._for_demos = run.under(account_for_demos([roster.program]))  # It lasts over all the rounds.
         write_demos([Job(roster.program, NO_QUESTIONS)], self._for_demos)
         self._embedding, self._written_before = self._for_demos.spent, self._written
 

@@ -61,6 +61,7 @@ def tune(
 
     It chooses the models and their order, the demos, reasoning or direct ballots, the votes, their weights and when to
     stop. The copy's `tuning` tells what was chosen and what it is worth. `estimate_tuning` is the dry run.
+    Plans are priced at the ordinary rate even with `batch`, and without a hosted embedder's charge for each question.
 
     Args:
         program: A `Medprompt` or a `ShuffleVote`. Its k, reasoning and votes are the most that a model may use.
@@ -90,7 +91,7 @@ def tune(
         # The goal is no setting of the folder, so the same ballots can be tuned again for another.
         settings = {"tuning": name_of(metric), **describe(roster.program), **sample.settings}
         if folder := stack.enter_context(opened(out, "tuning", settings)):
-            stack.enter_context(dspy.context(**ARCHIVE.to(stack.enter_context(folder.recording()))))
+            stack.enter_context(dspy.context(**ARCHIVE.to(stack.enter_context(folder.archive()))))
         buyer = Buyer(roster, sample, metric, run)
         goal: dict[str, Any] = {"tolerance": tolerance, "cost_per_question": cost_per_question}
         found = search(

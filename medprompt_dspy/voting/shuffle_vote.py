@@ -46,7 +46,9 @@ class ShuffleVote(Wrapper):
         lead: Also stop once one answer is this much weight ahead, which can change the winner.
         models: Models that vote in turn, in place of the configured one. Put the cheapest first.
         weights: What each voter's ballots count for. By default one.
-        soft: Spread a ballot's weight by the probabilities of its letter, where the model gives them.
+        soft: Spread a ballot's weight by the probabilities of its letter, where the model gives them. It casts its
+            whole weight for a select-all question, in a vote inside another, or if the module reorders the options.
+            The winner can be an option that no ballot named.
         shuffle: Without it, every ballot keeps the caller's order.
         stop_early: Stop once no further ballot could change the winner.
         prefer: "cost" sends only the ballots sure to be needed. "speed" sends all at once.
@@ -54,7 +56,7 @@ class ShuffleVote(Wrapper):
         field: The output voted on. By default `answer`, or else the last one.
         equal: Your own test of whether two values are the same vote.
         consensus: "majority"; "each" to vote on each label of a list by itself; or for free text, "embedding" (the
-            answer nearest the others) or "model" (it chooses).
+            answer nearest the others) or "model" (it chooses). With those two, the vote doesn't stop early by itself.
         embedder: For `consensus="embedding"`; as in `KNNDemos`.
 
     Example:

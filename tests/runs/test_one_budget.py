@@ -129,3 +129,10 @@ def test_a_run_leaves_no_filter_on_dspys_log_and_no_hold_on_later_calls(server):
     mp.evaluate(medprompt(k=0), bank(1), max_cost=1, progress=False)
     assert logging.getLogger("dspy.clients.lm").filters == before == []
     assert dspy.Predict(mp.MultipleChoice)(**ASKED).answer and dspy.settings.lm.history[-1]["cost"]
+
+
+@pytest.mark.parametrize("study", [mp.evaluate, mp.ablate])
+def test_a_benchmarks_name_as_trainset_means_its_training_split(study):
+    result = study(medprompt(k=1, votes=1), bank(1), trainset="samples", progress=False)
+    pooled = getattr(result, "whole", result).settings["demos"][0]["pool_questions"]
+    assert pooled == len(mp.load_questions("samples", split="train")) != len(mp.load_questions("samples"))
