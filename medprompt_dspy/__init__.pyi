@@ -34,13 +34,13 @@ from .runs.statistics import Estimate as Estimate
 from .studies.ablate import ablate as ablate
 from .studies.ablation import Ablation as Ablation
 from .studies.calibration import calibrate as calibrate
-from .studies.compare import compare as compare
-from .studies.compare import suspect_keys as suspect_keys
 from .studies.comparison import Comparison as Comparison
-from .studies.comparison import Row as Row
+from .studies.comparison import compare as compare
+from .studies.comparison import suspect_keys as suspect_keys
 from .studies.evaluate import evaluate as evaluate
 from .studies.evaluation import Evaluation as Evaluation
 from .studies.grid import evaluate_grid as evaluate_grid
+from .studies.pairing import Row as Row
 from .studies.summary import AblationSummary as AblationSummary
 from .studies.summary import Calibrated as Calibrated
 from .studies.summary import Configuration as Configuration
@@ -58,6 +58,7 @@ from .studies.suspects import SuspectKeys as SuspectKeys
 from .tuning.result import Step as Step
 from .tuning.result import TriedPlan as TriedPlan
 from .tuning.result import Tuning as Tuning
+from .tuning.result import Upgrade as Upgrade
 from .tuning.tune import TuningForecast as TuningForecast
 from .tuning.tune import estimate_tuning as estimate_tuning
 from .tuning.tune import tune as tune

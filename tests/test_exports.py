@@ -12,7 +12,7 @@ import medprompt_dspy as mp
 from tests.conftest import ROOT
 
 # DSPy and our own modules use these, and the docs name none.
-PLUMBING = {"embedding", "how_judged", "load_state", "look_up", "own_predictors", "plan"}
+PLUMBING = {"embedding", "how_judged", "load_state", "look_up", "own_predictors", "plan", "sections", "view"}
 
 
 def is_ours(thing):

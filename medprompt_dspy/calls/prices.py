@@ -11,6 +11,7 @@ from dspy import lm15
 
 from medprompt_dspy.calls.models import Route
 from medprompt_dspy.dspy_compat import estimate_cost, model_info
+from medprompt_dspy.support.text import dollars
 
 BYTES_PER_TOKEN = 4
 IMAGE_TOKENS = 1_500  # About what providers count for a picture of a megapixel.
@@ -56,7 +57,7 @@ class Usage:
 
     @property
     def price(self) -> str:
-        return "price unknown" if self.dollars is None else f"${self.dollars:,.4f}"
+        return dollars(self.dollars)
 
     def __str__(self) -> str:
         parts = [f"{self.calls:,} calls" if self.calls else "no calls"]

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -9,8 +10,15 @@ import medprompt_dspy as mp
 from medprompt_dspy.cli.setup import say, spell_out_missing_characters
 from medprompt_dspy.support.text import printable
 
+if TYPE_CHECKING:
+    from medprompt_dspy.support.outputs import FileKind
+
 _FILE = click.Path(dir_okay=False, path_type=Path)
-_TABLES, _CHARTS = (".csv", ".md", ".tex"), (".svg", ".png", ".pdf")
+_KINDS: dict[str, "FileKind"] = {
+    **dict.fromkeys((".csv", ".md", ".tex"), "table"),
+    **dict.fromkeys((".svg", ".png", ".pdf"), "chart"),
+    ".html": "page",
+}
 _OUTPUTS = "a table (.csv, .md or .tex), a chart (.svg, .png or .pdf) or a page (.html)"
 
 
@@ -28,7 +36,7 @@ def compare(
     Each run is paired with a baseline on its own test set: by default the first given, or in a folder of runs a
     zero-shot one. No model is called.
     """
-    if any(file.suffix.lower() not in (*_TABLES, *_CHARTS, ".html") for file in files):
+    if any(file.suffix.lower() not in _KINDS for file in files):
         raise click.UsageError(f"--out must name {_OUTPUTS}.")
     if suspects and suspects.suffix.lower() != ".csv":
         raise click.UsageError("--suspects must end in .csv.")
@@ -36,18 +44,23 @@ def compare(
         raise click.UsageError("--out and --suspects name the same file.")
     spell_out_missing_characters()
     try:
-        comparison = mp.compare(*folders, baseline=baseline)
-        say(comparison.to_text(wide=wide))
+        from medprompt_dspy.support.outputs import require_replaceable
+
         for file in files:
-            if file.suffix.lower() in _CHARTS:
+            require_replaceable(file, _KINDS[file.suffix.lower()])
+        if suspects:
+            require_replaceable(suspects, "list of suspect keys")
+        comparison = mp.compare(*folders, baseline=baseline)
+        for file in files:
+            if _KINDS[file.suffix.lower()] == "chart":
                 comparison.plot(file)
             else:
                 comparison.save(file, wide=wide)
             say(f"Wrote {file}", err=True)
         if suspects:
-            found = comparison.suspect_keys
-            found.save(suspects)
-            say(f"Wrote {suspects}: {len(found):,} of {found.questions:,} keys are suspect.", err=True)
+            comparison.suspect_keys.save(suspects)
+            comparison.written["suspect_keys.csv"] = suspects
+        say(comparison.to_text(wide=wide))
     except (mp.RunFolderError, ValueError, OSError) as error:
         if os.environ.get("MEDPROMPT_TRACEBACK"):
             raise

@@ -1,7 +1,5 @@
 """A prediction, for people and for scripts."""
 
-import csv
-import io
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 import dspy
 
 from medprompt_dspy.answers.options import Lettered
-from medprompt_dspy.report.tables import inert
+from medprompt_dspy.report.text import csv_bytes
 from medprompt_dspy.report.wording import counted
 from medprompt_dspy.support.digests import jsonable
 from medprompt_dspy.support.pictures import packed, pictures_in
@@ -37,10 +35,7 @@ def as_csv(examples: Sequence[dspy.Example], results: Sequence[dict[str, Any]]) 
     names = list(dict.fromkeys(name for example in examples for name, _ in example.items()))
     names = [f"data_{name}" if name in _RESULTS else name for name in names]
     names += [name for name in _RESULTS if name in _ALWAYS_WRITTEN or any(name in result for result in results)]
-    text = io.StringIO(newline="")
-    lines = [names, *([_cell(row.get(name)) for name in names] for row in rows)]
-    csv.writer(text, quoting=csv.QUOTE_ALL).writerows(map(inert, line) for line in lines)
-    return text.getvalue().encode("utf-8-sig")
+    return csv_bytes([names, *([_cell(row.get(name)) for name in names] for row in rows)])
 
 
 def _cell(value: Any) -> Any:

@@ -1,22 +1,25 @@
 """Matplotlib figures in our style, made without pyplot and whatever the user's own settings are."""
 
 import io
-import textwrap
+import re
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
+from xml.etree import ElementTree
 
 import matplotlib.style
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from medprompt_dspy.report.palette import INK, LINE, SOFT
+from medprompt_dspy.support.digests import digest
+from medprompt_dspy.support.outputs import mark_of
 
-if TYPE_CHECKING:
-    from medprompt_dspy.report.charts import Panel
-
+INK, SOFT, LINE, PAPER, ACCENT, FAINT = "#18202c", "#566173", "#e2e6ec", "#ffffff", "#2458c5", "#b4c7ee"
+# In a page each gives way to a CSS variable, so that a chart follows the dark theme.
+_VARIABLES = {INK: "--ink", SOFT: "--soft", LINE: "--line", PAPER: "--paper", ACCENT: "--accent", FAINT: "--faint"}
+_THEMED = re.compile("|".join(_VARIABLES))
 _STYLE = {
     "font.size": 9,
     "text.color": INK,
@@ -33,6 +36,7 @@ _STYLE = {
     "axes.titleweight": "bold",
     "grid.color": LINE,
     "grid.linewidth": 0.6,
+    "legend.frameon": False,
     "xtick.color": SOFT,
     "ytick.color": SOFT,
     "xtick.major.size": 0,
@@ -44,7 +48,7 @@ _STYLE = {
     "svg.hashsalt": "medprompt",  # The same chart gives the same file.
     "pdf.fonttype": 42,  # Journals refuse the default, Type 3.
 }
-_LEFT, _RIGHT, _GAP = 0.74, 0.24, 0.1  # Inches.
+_UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 _styling = threading.RLock()  # Matplotlib's settings belong to the whole process.
 
 
@@ -55,43 +59,56 @@ class ChartFigure(Figure):
         with _styled():
             super().savefig(*args, **options)
 
+    def saved(self, kind: str, **options: Any) -> bytes:
+        """The contents of an svg, png or pdf file that is known as ours."""
+        file, metadata = io.BytesIO(), {"Creator": mark_of("chart"), **_UNDATED.get(kind, {})}
+        with _styled(any_script=kind == "svg"):
+            self.savefig(file, format=kind, metadata=metadata, **options)
+        return file.getvalue()
+
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
-        picture = io.BytesIO()
-        self.savefig(picture, format="png", dpi=200)
-        return picture.getvalue(), {"width": round(self.get_figwidth() * 100)}
+        return self.saved("png", dpi=200), {"width": round(self.get_figwidth() * 100)}
 
 
 @contextmanager
-def _styled() -> Iterator[None]:
-    with _styling, matplotlib.style.context(["default", _STYLE]):
+def _styled(*, any_script: bool = False) -> Iterator[None]:
+    """For measuring and for SVG, it does no harm that Matplotlib's font lacks a letter."""
+    with _styling, matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        if any_script:
+            warnings.filterwarnings("ignore", "Glyph .* missing from")
         yield
 
 
 @contextmanager
-def any_script() -> Iterator[None]:
-    """For measuring and for SVG, where it does no harm that Matplotlib's font lacks a letter."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
-        yield
-
-
-def drawn(panels: Sequence["Panel"], width: float) -> ChartFigure:
-    """The panels one above another. Each has its final size before it is drawn, so that its labels can be measured."""
-    with _styled(), any_script():
-        figure = ChartFigure(figsize=(width, 1), dpi=72)
+def drawing(width: float) -> Iterator[ChartFigure]:
+    """A figure to draw on. It is laid out once, at the end, and not again each time that it is saved."""
+    with _styled(any_script=True):
+        figure = ChartFigure(figsize=(width, 1), dpi=72, layout="constrained")
         FigureCanvasAgg(figure)
-        places, top = [], _GAP
-        for panel in panels:
-            left = max(_LEFT, panel.names * width)
-            axes = figure.add_axes((left / width, 0, 1 - (left + _RIGHT) / width, panel.height))
-            axes.set_title(textwrap.fill(panel.title, int((width - 0.8) * 11)))
-            panel.draw(axes)
-            whole = axes.get_tightbbox() or axes.bbox
-            places.append(top + (whole.y1 - axes.bbox.y0) / figure.dpi)
-            top += whole.height / figure.dpi + 3 * _GAP
-        height = top - 2 * _GAP
-        figure.set_size_inches(width, height)
-        for axes, panel, bottom in zip(figure.axes, panels, places, strict=True):
-            box = axes.get_position()
-            axes.set_position((box.x0, 1 - bottom / height, box.width, panel.height / height))
-    return figure
+        yield figure
+        figure.get_layout_engine().execute(figure)  # type: ignore[union-attr]
+        figure.set_layout_engine(None)
+
+
+def for_page(svg: bytes, description: str, css_class: str) -> str:
+    """The drawing as it can sit in a page beside others, with the page's font and colours."""
+    root = ElementTree.fromstring(svg)
+    # Its style sheet would apply to the whole page.
+    for part in [*root.findall("{*}metadata"), *root.findall("{*}defs/{*}style/..")]:
+        root.remove(part)
+    prefix = "c" + digest(description, css_class)[:6]  # Ids are shared by the whole page.
+    for element in root.iter():
+        element.tag = element.tag.rpartition("}")[2]
+        element.attrib = {
+            name.rpartition("}")[2]: _themed(name, value, prefix)
+            for name, value in element.items()
+            if (element.tag, name) != ("g", "id")
+        }
+    root.attrib = {"viewBox": root.attrib["viewBox"], "class": css_class, "role": "img", "aria-label": description}
+    return ElementTree.tostring(root, encoding="unicode")
+
+
+def _themed(name: str, value: str, prefix: str) -> str:
+    if name == "style":
+        return _THEMED.sub(lambda colour: f"var({_VARIABLES[colour[0]]})", value)
+    return prefix + value if name == "id" else value.replace("#", f"#{prefix}")

@@ -1,7 +1,10 @@
 """Pictures among a question's values. They are shown as pictures, and never as the text that encodes them."""
 
+import io
 import re
-from collections.abc import Mapping
+from base64 import b64decode, b64encode
+from collections.abc import Iterable, Mapping
+from hashlib import sha256
 from typing import Any
 
 from medprompt_dspy.answers.identity import as_text, headline
@@ -11,20 +14,56 @@ from medprompt_dspy.support.text import map_texts
 _SAFE = re.compile(r"data:image/(?:png|jpe?g|gif|webp);base64,[A-Za-z0-9+/=\s]+")  # An SVG could hold a script.
 _WITHIN_TEXT = re.compile(r"data:image/[\w.+-]+;base64,[A-Za-z0-9+/=]*")
 _STAND_IN = "(picture)"
+_ALL_PICTURES, _LEAST_EACH = 10_000_000, 8_000  # Characters of a page.
+_WIDEST = 1_200  # Pixels.
 
 
 class Gallery:
-    """A page's pictures, each kept once."""
+    """A page's pictures, each kept once. They share a fixed room, and one that needs more than its share is reduced."""
 
-    def __init__(self) -> None:
-        self.numbers: dict[str, int] = {}
+    def __init__(self, values: Iterable[Any]) -> None:
+        count = len({hash(address) for value in values for address in _addresses(value)})
+        self._room = max(_LEAST_EACH, _ALL_PICTURES // max(1, count))
+        self._numbers: dict[bytes, int] = {}
+        self.pictures: list[dict[str, Any]] = []
 
-    def add(self, value: Any) -> list[int | None]:
-        """The number of each picture in `value`, or None for one that a page must not show."""
-        return [
-            self.numbers.setdefault(each, len(self.numbers)) if each in self.numbers or _SAFE.fullmatch(each) else None
-            for each in _addresses(value)
-        ]
+    def add(self, value: Any) -> list[int]:
+        """The place in `pictures` of each picture in `value`."""
+        return [self._number(address) for address in _addresses(value)]
+
+    def _number(self, address: str) -> int:
+        number = self._numbers.setdefault(sha256(address.encode()).digest(), len(self.pictures))
+        if number == len(self.pictures):
+            is_large = len(address) > self._room
+            source = address if _SAFE.fullmatch(address) else None
+            if source and is_large:
+                source = _reduced(source, self._room)
+            self.pictures.append({"source": source, "reduced": is_large})
+        return number
+
+
+def _reduced(address: str, room: int) -> str | None:
+    """The picture in at most so many characters, or None if it can't be read."""
+    from PIL import Image, ImageOps
+
+    side = min(_WIDEST, 4 * room**0.5)
+    try:
+        file = io.BytesIO(b64decode(address.partition(",")[2]))
+        with Image.open(file, formats=("PNG", "JPEG", "GIF", "WEBP")) as original:
+            original.draft(None, (int(side), int(side)))
+            picture = ImageOps.exif_transpose(original)
+        if picture.mode.startswith("I"):  # A scan of 16 bits would otherwise turn white.
+            picture = picture.point(lambda level: level / 256)
+        picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        return None
+    while True:
+        picture.thumbnail((side, side))
+        picture.save(file := io.BytesIO(), "WEBP", quality=70, method=1)
+        reduced = f"{DATA_URI}webp;base64,{b64encode(file.getvalue()).decode()}"
+        if len(reduced) <= room:
+            return reduced
+        side = 0.95 * max(picture.size) * (room / len(reduced)) ** 0.5
 
 
 def _addresses(value: Any) -> list[str]:

@@ -1,27 +1,16 @@
-"""Figures as a page words them. Templates use these as filters."""
+"""Figures in words."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Any
 
-SIGNIFICANT_BELOW = 0.05
+SIGNIFICANCE = (
+    "A difference is significant when p is below 0.05: were the two equally good, so large a difference would come up "
+    "less than one time in twenty. Its 95% interval then leaves out zero."
+)
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def points(share: float) -> str:
-    return f"{round(share * 100, 1) + 0:+.1f}".replace("-", "\N{MINUS SIGN}")
-
-
-def dollars(amount: float | None) -> str:
-    """Cents, or as many more places as a small amount needs not to read as free."""
-    if amount is None:
-        return "unknown"
-    if 0 < amount < 0.0001:
-        return "under $0.0001"
-    return f"${amount:,.{2 if amount >= 0.1 or not amount else 3 if amount >= 0.01 else 4}f}"
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def day(date: str | None) -> str:
@@ -31,24 +20,20 @@ def day(date: str | None) -> str:
     return f"{moment.day} {moment:%B %Y, %H:%M} UTC"
 
 
-def p_value(value: float) -> str:
-    # Near the line, two digits could round a value across it.
-    digits = 4 if abs(value - SIGNIFICANT_BELOW) < 0.001 else 2
-    return ("p < 0.001" if value < 0.001 else f"p = {value:.{digits}g}").replace(" ", "\N{NO-BREAK SPACE}")
+def tally_text(tally: Sequence[float], between: str = "-") -> str:
+    """Such as 3-0, or 2.41-0.59. A soft vote's negligible answers are left out."""
+    first, second, *others = (*tally, 0, 0)
+    counts = (first, second, *(count for count in others if count >= 0.005))
+    return between.join(f"{round(count, 2):g}" for count in counts)
 
 
-def significant(p: float) -> bool:
-    return p < SIGNIFICANT_BELOW
+def sample_text(questions: int, seed: int | None, held_out: int = 0) -> str:
+    """Which questions were scored. `seed` is None unless they are a sample."""
+    kind = "eyes-on question" if held_out else "question"
+    if seed is None:
+        return f"all {counted(questions, kind)}"
+    return f"a random sample of {counted(questions, kind)}, drawn with seed {seed}"
 
 
-FILTERS: dict[str, Callable[..., Any]] = {
-    "percent": "{:.1%}".format,
-    "number": "{:,}".format,
-    "counted": counted,
-    "points": points,
-    "dollars": dollars,
-    "price": lambda usage: counted(usage.calls, "call") if usage.dollars is None else dollars(usage.dollars),
-    "day": day,
-    "p_value": p_value,
-    "significant": significant,
-}
+def capital(text: str) -> str:
+    return text[:1].upper() + text[1:]

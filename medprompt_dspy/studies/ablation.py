@@ -1,6 +1,7 @@
 """`Ablation`: the runs of an ablation, and the figures that follow from them."""
 
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,15 +10,27 @@ import numpy as np
 
 from medprompt_dspy.calls.prices import Usage, total
 from medprompt_dspy.report import charts
-from medprompt_dspy.report.page import inline
+from medprompt_dspy.report.page import Viewable, files_for_papers, files_of
+from medprompt_dspy.report.view import (
+    UNFINISHED,
+    CostUnit,
+    DataCell,
+    DataTable,
+    Section,
+    Text,
+    View,
+    accuracy_cell,
+    gain_cell,
+    verdict_on,
+)
+from medprompt_dspy.report.wording import SIGNIFICANCE, capital, counted
 from medprompt_dspy.runs.folder import RunFolder
-from medprompt_dspy.runs.statistics import Difference, paired, shapley
-from medprompt_dspy.studies.evaluation import Evaluation
-from medprompt_dspy.studies.run_page import ablation_page
+from medprompt_dspy.runs.names import method_of
+from medprompt_dspy.runs.records import Record
+from medprompt_dspy.runs.statistics import SIGNIFICANT_BELOW, Difference, paired, shapley
+from medprompt_dspy.studies.evaluation import Evaluation, unfinished_text
 from medprompt_dspy.studies.summary import AblationSummary, Configuration, LadderStep
 from medprompt_dspy.studies.variants import Design
-from medprompt_dspy.support.files import write_whole
-from medprompt_dspy.support.text import printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,7 +40,7 @@ CONTROL = "nearest-label"
 
 
 @dataclass(repr=False, eq=False)
-class Ablation:
+class Ablation(Viewable):
     """What `ablate` returns. `results` has each configuration's `Evaluation` by name."""
 
     plan: Design
@@ -35,6 +48,7 @@ class Ablation:
     compile_cost: Usage
     metric_cost: Usage  # A call that several configurations share counts once.
     spent: Usage
+    written: dict[str, Path] = field(default_factory=dict)
 
     @property
     def whole(self) -> Evaluation:
@@ -47,7 +61,13 @@ class Ablation:
 
     @property
     def errors(self) -> int:
-        return sum(result.errors for result in self.results.values())
+        """The questions that ended in an error under any configuration."""
+        return len(self._failed)
+
+    @property
+    def _failed(self) -> list[Record]:
+        records = (record for result in self.results.values() for record in result.records)
+        return list({record.key: record for record in records if record.error}.values())
 
     @property
     def cost(self) -> Usage:
@@ -95,9 +115,9 @@ class Ablation:
         """Each technique's gain averaged over every order of adding them. They sum to the gain over using none."""
         clusters = {record.id: record.cluster for record in self.whole.records}
         scores = {subset: self.results[variant.name].scores() for subset, variant in self.plan.subsets.items()}
-        aligned = {subset: np.array([each[key] for key in clusters]) for subset, each in scores.items()}
+        aligned = {subset: np.array([own[key] for key in clusters]) for subset, own in scores.items()}
         values = shapley(aligned, self.plan.techniques)
-        return {technique: paired(each, list(clusters.values())) for technique, each in values.items()}
+        return {technique: paired(gains, list(clusters.values())) for technique, gains in values.items()}
 
     @cached_property
     def summary(self) -> AblationSummary:
@@ -125,62 +145,143 @@ class Ablation:
         import pandas as pd
 
         rows = [
-            {"name": name, "accuracy": each.accuracy, "low": each.interval[0], "high": each.interval[1]}
-            | {"errors": each.errors, **asdict(each.cost)}
-            for name, each in self.results.items()
+            {"name": name, "accuracy": run.accuracy, "low": run.interval[0], "high": run.interval[1]}
+            | {"errors": run.errors, **asdict(run.cost)}
+            for name, run in self.results.items()
         ]
         return pd.DataFrame(rows).set_index("name")
 
     def plot(self, path: str | Path | None = None, *, width: float = charts.PAPER_WIDTH) -> "Figure":
         """Draw accuracy against cost, `width` inches wide, and save it if `path` names an .svg, .png or .pdf file."""
-        if unfinished := self._unfinished():
-            raise ValueError(unfinished)
+        if self.errors:
+            raise ValueError(unfinished_text(self._failed, self.whole.questions))
         return self._chart().plot(path, width=width)
 
-    def report(self) -> str:
-        """The self-contained HTML page."""
-        whole = self.whole
-        return ablation_page(self.summary, whole.records, whole.demos, whole.suspect_keys, self._chart())
-
     def write(self, folder: RunFolder) -> None:
-        """Add the summary, the report and the whole program's suspect keys to the ablation's folder."""
+        """Add the summary, the page, its tables and charts, and the whole program's suspect keys to the folder."""
         folder.write_json("summary.json", asdict(self.summary))
-        write_whole(folder.path / "report.html", self.report().encode())
-        if not self.errors:
-            self.whole.suspect_keys.write_in(folder.path)
+        view, suspects = self.view(), {} if self.errors else self.whole.suspect_keys.outputs()
+        self.written = folder.publish(files_of(view, folder.path) | files_for_papers(view) | suspects)
+
+    def view(self) -> View:
+        """The whole program's view, after the ablation's own conclusion and sections."""
+        whole, closing = self.whole.view(self.summary), [f"Spent just now: {self.spent}"]
+        if self.errors:
+            headline = [unfinished_text(self._failed, self.whole.questions)]
+            own = [Section("Configurations", [self._configuration_table()])]
+        else:
+            headline, own = list(self._conclusions()), list(self._sections())
+            closing.insert(0, self.whole.suspect_keys.remark(self.written))
+        return replace(whole, kind="Ablation", headline=headline, sections=[*own, *whole.sections], closing=closing)
+
+    def _conclusions(self) -> Iterator[str]:
+        whole, plainest = self.whole, self.results[self.ladder[0].name]
+        yield f"The whole program scores {whole.estimate} on {whole.sample}."
+        if whole is not plainest:
+            gain = whole.compare(plainest)
+            yield f"Against zero-shot that is {gain}, which is {verdict_on(gain)}."
+        clear = {name: gain for name, gain in self.shapley.items() if gain.p_value < SIGNIFICANT_BELOW}
+        for technique, gain in sorted(clear.items(), key=lambda pair: -pair[1].difference):
+            yield f"{capital(technique)} {'helped' if gain.difference > 0 else 'hurt'}: {gain}."
+        if len(clear) < len(self.shapley):
+            yield f"No {'other ' if clear else ''}technique made a significant difference by itself."
+        best = max(self._costs, key=lambda name: (self.results[name].accuracy, -self._costs[name]))
+        value = next(name for name in self._costs if self.results[best].compare(self.results[name]).low <= 0)
+        yield (
+            f"The best value is {method_of(self.results[value].settings)}: {self.results[value].accuracy:.1%} at "
+            f"{self._unit.words(self._costs[value])}. It is the cheapest that the top score, "
+            f"{self.results[best].accuracy:.1%}, does not significantly beat."
+        )
+
+    @cached_property
+    def _unit(self) -> CostUnit:
+        return CostUnit.for_all([result.cost for result in self.results.values()])
+
+    @cached_property
+    def _costs(self) -> dict[str, float]:
+        """Of each configuration that calls a model, cheapest first."""
+        costs = {name: self._unit.of(run.cost, run.questions) for name, run in self.results.items() if name != CONTROL}
+        return dict(sorted(costs.items(), key=lambda pair: pair[1]))
+
+    def _sections(self) -> Iterator[Section]:
+        meaning = Text(
+            "Each step adds one technique to the step before, and is compared with it on the same questions. Zero-shot "
+            f"shows the model no demos, and random few-shot shows it some drawn at random. {SIGNIFICANCE} The control "
+            "calls no model, and answers with the label of the nearest question in the pool.",
+            ["Zero-shot", "random few-shot", "significant", "control"],
+        )
+        yield Section("The ladder", [meaning, self._ladder_table()], "Ladder")
+        cheapest_first = Text("Every configuration, cheapest first", style="heading")
+        yield Section("Accuracy against cost", [self._chart(), cheapest_first, self._configuration_table()])
+        if self.shapley:
+            meaning = Text(
+                "A technique's gain can depend on what came before it. Its Shapley value is its gain averaged over "
+                "every order of adding them. These add up to the whole program's gain over "
+                f"{'random few-shot' if self.control else 'zero-shot'}.",
+                ["Shapley value"],
+            )
+            rows = [
+                (DataCell(name), gain_cell(gain, "the same program without it")) for name, gain in self.shapley.items()
+            ]
+            table = DataTable("table-shapley", ("Technique", "Gain in points (95% interval)"), rows, "Shapley values")
+            yield Section("What each technique adds", [meaning, table], "Techniques")
+        if len(self.plan.sweep) > 1:
+            meaning = Text("This is the whole program's accuracy with other numbers of demos and votes.")
+            yield Section("More demos or more votes", [meaning, self._sweep_table()], "Sweep")
+
+    def _figures(self, name: str) -> tuple[DataCell, DataCell]:
+        """A configuration's accuracy and cost."""
+        result = self.results[name]
+        return UNFINISHED if result.errors else accuracy_cell(result.estimate), self._unit.cell(
+            self._costs.get(name, 0)
+        )
+
+    def _ladder_table(self) -> DataTable:
+        def row(label: str, name: str, gain: DataCell) -> tuple[DataCell, ...]:
+            accuracy, cost = self._figures(name)
+            return DataCell(label, run=self.results[name].folder), accuracy, gain, cost
+
+        rows, below = [], ""
+        for step in self.ladder:
+            rows.append(row(step.step, step.name, gain_cell(step.gain, below) if step.gain else DataCell("")))
+            below = "the step before" if step.step.startswith("+") else step.step
+        if self.control:
+            rows.append(row("control: nearest label", CONTROL, DataCell("")))
+        columns = ("Step", "Accuracy (95% interval)", "Gain in points", self._unit.name)
+        return DataTable("table-ladder", columns, rows, "The ladder, with each step's gain over the one before")
+
+    def _configuration_table(self) -> DataTable:
+        steps = {variant.name: step for step, variant in self.plan.ladder.items()}
+        rows = []
+        for name in sorted(self.results, key=lambda name: self._costs.get(name, 0)):
+            result, step = self.results[name], f"On the ladder: {steps[name]}" if name in steps else ""
+            rows.append((DataCell(method_of(result.settings), aside=step, run=result.folder), *self._figures(name)))
+        return DataTable("table", ("Configuration", "Accuracy (95% interval)", self._unit.name), rows)
+
+    def _sweep_table(self) -> DataTable:
+        rows: dict[int, list[DataCell]] = {}
+        for variant in self.plan.sweep:
+            row = rows.setdefault(variant.k, [DataCell(counted(variant.k, "demo"))])
+            row.append(accuracy_cell(self.results[variant.name].estimate, bar=False))
+        votes = dict.fromkeys(counted(variant.votes, "vote") for variant in self.plan.sweep)
+        return DataTable("table-sweep", ("Demos", *votes), list(rows.values()), "Accuracy with other demos and votes")
 
     def _chart(self) -> charts.Chart:
-        steps = {step.name: step.step for step in self.ladder}
-        rows = [row for row in self.configurations.values() if row.name != CONTROL]
-        costs, unit = charts.costs_of([(row.cost, row.accuracy.questions) for row in rows])
-        points = [
-            charts.Point(steps[row.name], cost, row.accuracy.value, (row.accuracy.low, row.accuracy.high))
-            if row.name in steps
-            else charts.Point(row.description, cost, row.accuracy.value, minor=True)
-            for row, cost in zip(rows, costs, strict=True)
+        steps = {
+            step.name: charts.Point(
+                step.step, self._costs[step.name], step.accuracy.value, self.results[step.name].interval
+            )
+            for step in self.ladder
+        }
+        others = [
+            charts.Point("other configurations", cost, self.results[name].accuracy, minor=True)
+            for name, cost in self._costs.items()
+            if name not in steps
         ]
-        control = ("Control", self.control.accuracy) if self.control else None
-        return charts.accuracy_against_cost(points, unit=unit, line=list(steps.values()), reference=control)
-
-    def _unfinished(self) -> str | None:
-        return next((result.unfinished() for result in self.results.values() if result.errors), None)
-
-    def _repr_html_(self) -> str:
-        return inline(self.report())
-
-    def __repr__(self) -> str:
-        def line(label: str, row: Configuration, gain: Difference | None = None) -> str:
-            below = f"\n{'':26}{gain}" if gain else ""
-            return f"  {label:<24}{row.accuracy}; {row.cost.calls:,} calls, {row.cost.price}{below}"
-
-        if unfinished := self._unfinished():
-            return printable(f"{unfinished}\nSpent just now: {self.spent}")
-        held_out = f", eyes-on only ({self.whole.held_out:,} held out)" * bool(self.whole.held_out)
-        lines = [f"Ladder, on {self.whole.questions:,} questions{held_out}; each gain is over the step before"]
-        lines += [line(step.step, step, step.gain) for step in self.ladder]
-        lines += [line("control: nearest label", self.configurations[CONTROL])] if self.control else []
-        lines += ["Shapley values"]
-        lines += [f"  {technique:<24}{value}" for technique, value in self.shapley.items()]
-        lines += ["Sweep", *(line(f"k={row.k}, votes={row.votes}", row) for row in self.summary.sweep)]
-        lines += [f"Compiling cost: {self.compile_cost}", f"Spent just now: {self.spent}"]
-        return "\n".join(lines)
+        line = list(steps.values())
+        panel = charts.Panel([*line, *others], line=line, level=self.control and ("control", self.control.accuracy))
+        caption = (
+            "The line joins the ladder's steps, and the upright bars are their 95% intervals. Costs are for answering, "
+            "without the writing of demos."
+        )
+        return charts.accuracy_against_cost([panel], self._unit.name, self._unit.text, caption)

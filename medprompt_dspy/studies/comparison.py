@@ -1,67 +1,53 @@
-"""`Comparison`: the table of several runs, on a screen and in files."""
+"""`compare`: what several runs say together."""
 
 import os
-import shutil
 from collections import Counter, defaultdict
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from itertools import groupby
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from medprompt_dspy.report import charts
-from medprompt_dspy.report.tables import as_html, as_latex, as_markdown, flat, plain, write_frame
-from medprompt_dspy.runs.statistics import Difference, Estimate
-from medprompt_dspy.studies.comparison_page import comparison_chart, comparison_page
+from medprompt_dspy.report.page import Viewable, as_page, files_for_papers, files_of
+from medprompt_dspy.report.text import as_latex, as_markdown, as_terminal, csv_bytes
+from medprompt_dspy.report.view import (
+    UNFINISHED,
+    CostUnit,
+    DataCell,
+    DataTable,
+    Section,
+    Text,
+    View,
+    accuracy_cell,
+    gain_cell,
+    share_cell,
+    verdict_on,
+)
+from medprompt_dspy.report.wording import SIGNIFICANCE, capital, counted, day
+from medprompt_dspy.runs.folder import publish_comparison
+from medprompt_dspy.runs.names import NEAREST_LABEL, model_of
+from medprompt_dspy.runs.statistics import points
 from medprompt_dspy.studies.evaluation import Evaluation
+from medprompt_dspy.studies.pairing import Baseline, NamedRun, Row, Runs, gather, rows_of
 from medprompt_dspy.studies.suspects import SuspectKeys
-from medprompt_dspy.support.files import write_whole
+from medprompt_dspy.support.outputs import write_output
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-_ACCURACY, _DIFFERENCE, _P = "Accuracy, %", "Difference, points", "p (Holm)"
 _SHARES = ("accuracy", "low", "high", "difference", "difference_low", "difference_high", "p_value", "p_holm")
 
 
-@dataclass(frozen=True)
-class Row:
-    """One run in a comparison.
-
-    Attributes:
-        baseline: The name of the run that it is compared with. A baseline names itself.
-        difference: Its accuracy minus the baseline's on the `paired` questions, with the uncorrected p-value.
-        p_holm: That p-value, corrected for every difference in the table.
-        key_conflicts: Shared questions that weren't paired, because the two runs have different keys for them.
-        notes: What a reader must know before quoting the figures.
-    """
-
-    name: str
-    data: str
-    model: str
-    method: str
-    result: Evaluation
-    baseline: str
-    difference: Difference | None = None
-    p_holm: float | None = None
-    paired: int = 0
-    key_conflicts: int = 0
-    notes: tuple[str, ...] = ()
-
-    @property
-    def estimate(self) -> Estimate | None:
-        """None while the run has errors, which would pass for wrong answers."""
-        return None if self.result.errors else self.result.estimate
-
-
 @dataclass(repr=False, eq=False)
-class Comparison:
+class Comparison(Viewable):
     """What `compare` returns. `rows` come test set by test set, and `left_out` tells of folders that were skipped."""
 
     rows: list[Row]
     left_out: list[str]
+    written: dict[str, Path] = field(default_factory=dict)
 
     @property
     def runs(self) -> dict[str, Evaluation]:
@@ -70,128 +56,227 @@ class Comparison:
     @property
     def notes(self) -> list[str]:
         """Every caution, with the runs that it concerns."""
-        names = defaultdict(list)
+        concerned = defaultdict(list)
         for row in self.rows:
             for note in row.notes:
-                names[note].append(row.name)
-        return [f"{self._who(each)}: {note}" for note, each in names.items()] + self.left_out
+                concerned[note].append(row)
+        return [f"{self._who(rows)}: {note}" for note, rows in concerned.items()] + self.left_out
 
     @cached_property
     def suspect_keys(self) -> SuspectKeys:
         """The questions whose votes, over all the runs, agree against the key."""
-        return SuspectKeys.of(self.runs)
+        return SuspectKeys(self.runs)
 
     def to_pandas(self, *, wide: bool = False) -> "pd.DataFrame":
         """A row a run; or if `wide`, accuracies with test sets down, and models and methods across."""
         import pandas as pd
 
         if wide:
-            return self._pivot(lambda row: row.estimate and row.estimate.value).astype(float)
+            columns = {
+                heading: {data: row.estimate and row.estimate.value for data, row in rows.items()}
+                for heading, rows in self._across.items()
+            }
+            table = pd.DataFrame(columns, index=list(self._sets), dtype=float)
+            return table.rename_axis(index="data", columns=["model", "method"])
         numbers = dict.fromkeys((*_SHARES, "dollars", "dollars_per_question", "compile_dollars"), float)
         return pd.DataFrame(map(_figures, self.rows)).astype(numbers)
 
     def to_markdown(self, *, wide: bool = False) -> str:
-        return as_markdown(*self._shown(wide))
+        return as_markdown(self.view(wide=wide))
 
     def to_latex(self, *, wide: bool = False) -> str:
-        """A `tabular` that needs the booktabs package."""
-        return as_latex(*self._shown(wide))
+        """Tables as wide as the line, which need the booktabs package."""
+        return as_latex(self.view(wide=wide))
 
     def to_text(self, *, wide: bool = False) -> str:
         """For a terminal."""
-        table, notes = self._shown(wide)
-        if wide:
-            blocks = [_wide_text(table)]
-        else:
-            blocks = [_set_text(list(rows)) for _, rows in groupby(self.rows, lambda row: row.data)]
-        return "\n\n".join([*blocks, "\n".join(map(plain, notes))])
+        return as_terminal(self.view(wide=wide))
 
     def save(self, path: str | os.PathLike[str], *, wide: bool = False) -> None:
         """Write a .csv of unrounded figures, a .md or .tex of the table as it is shown, or the .html page."""
         path = Path(path)
-        suffix = path.suffix.lower()
-        if suffix not in (".csv", ".md", ".tex", ".html"):
-            raise ValueError(f"A table's file must end in .csv, .md, .tex or .html, and {path.name} doesn't.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if suffix == ".html":
-            write_whole(path, self.report().encode())
-        elif suffix != ".csv":
-            write_whole(path, (self.to_markdown if suffix == ".md" else self.to_latex)(wide=wide).encode())
-        elif wide:
-            table = flat(self.to_pandas(wide=True)).reset_index()
-            write_frame(path, table.assign(notes=[self._notes_on(data) for data in table["data"]]))
-        else:
-            write_frame(path, self.to_pandas())
+        match path.suffix.lower():
+            case ".html":
+                write_output(path, as_page(self.view(), path.parent).encode(), "page")
+            case ".csv":
+                write_output(path, self._csv(wide=wide), "table")
+            case ".md":
+                write_output(path, self.to_markdown(wide=wide).encode(), "table")
+            case ".tex":
+                write_output(path, self.to_latex(wide=wide).encode(), "table")
+            case _:
+                raise ValueError(f"A table's file must end in .csv, .md, .tex or .html, and {path.name} doesn't.")
 
     def plot(self, path: str | Path | None = None, *, width: float = charts.PAPER_WIDTH) -> "Figure":
         """Draw accuracy against cost, `width` inches wide, and save it if `path` names an .svg, .png or .pdf file."""
-        if (chart := comparison_chart(self.rows)) is None:
+        if (chart := self._chart()) is None:
             raise ValueError("There is nothing to draw, because no run that calls a model is finished.")
         return chart.plot(path, width=width)
 
-    def report(self) -> str:
-        """The self-contained HTML page."""
-        overview = self._pivot(lambda row: f"{row.estimate.value:.1%}" if row.estimate else "Unfinished")
-        return comparison_page(self.rows, self.notes, overview, self.suspect_keys)
-
     def write(self, path: str | os.PathLike[str]) -> None:
-        """Put the page, the table, the chart and any suspect keys in a folder, each in all its formats."""
-        folder = Path(path)
-        for name in ("table.csv", "table.md", "table.tex"):
-            self.save(folder / name)
-        chart = comparison_chart(self.rows)
-        for name in ("chart.svg", "chart.png"):
-            if chart:
-                chart.plot(folder / name)
-            else:
-                (folder / name).unlink(missing_ok=True)
-        self.suspect_keys.write_in(folder)
-        self.save(folder / "report.html")
+        """Put the page, the tables, the chart and any suspect keys in a folder, each in all its formats."""
+        view = self.view()
+        files = files_of(view, Path(path)) | files_for_papers(view) | {"table.csv": self._csv(wide=False)}
+        if len(self._sets) > 1:
+            files |= files_for_papers(self.view(wide=True), "table-wide") | {"table-wide.csv": self._csv(wide=True)}
+        self.written = publish_comparison(path, files | self.suspect_keys.outputs())
 
-    def _repr_html_(self) -> str:
-        return as_html(*self._shown(wide=False))
+    def view(self, *, wide: bool = False) -> View:
+        """If `wide`, its one table has only the accuracies."""
+        several = len(self._sets) > 1
+        sections = []
+        if wide or several:
+            table = replace(self._wide_table(), title=f"Accuracy, on {self._samples()}" if wide else "")
+            sections.append(Section("Accuracy on each test set", [table], "Overview"))
+        if chart := self._chart():
+            sections.append(Section("Accuracy against cost", [chart]))
+        if not wide:
+            results = [Section(f"Results on {data}", [self._table(data)], data) for data in self._sets]
+            sections = [*sections, *results] if several else [*results, *sections]
+        dates = [row.result.date for row in self.rows if row.result.date]
+        return View(
+            kind="Comparison",
+            title=f"{counted(len(self.rows), 'run')} on "
+            + (counted(len(self._sets), "test set") if several else self.rows[0].data),
+            headline=[self._conclusion(data) for data in self._sets],
+            facts={
+                "Models": "; ".join(dict.fromkeys(model_of(row.result.settings) for row in self.rows)),
+                "Data": ", ".join(self._sets),
+                "Sample": capital(self._samples()),
+                "Latest run": day(max(dates, default=None)),
+            },
+            notes=[*(Text(note, style="note") for note in self.notes), *([] if wide else self._legend())],
+            sections=sections + self.suspect_keys.sections(),
+            closing=[self.suspect_keys.remark(self.written)],
+        )
 
-    def __repr__(self) -> str:
-        return self.to_text()
+    @cached_property
+    def _sets(self) -> dict[str, list[Row]]:
+        sets = defaultdict(list)
+        for row in self.rows:
+            sets[row.data].append(row)
+        return dict(sets)
 
-    def _who(self, names: list[str]) -> str:
-        for data, rows in groupby(self.rows, lambda row: row.data):
-            if names[1:] and names == [row.name for row in rows]:
-                return f"Every run on {data}"
-        return "Every run" if len(names) == len(self.rows) > 1 else "; ".join(names)
-
-    def _notes_on(self, data: str) -> str:
-        return " ".join(Comparison([row for row in self.rows if row.data == data], []).notes)
-
-    def _shown(self, wide: bool) -> tuple["pd.DataFrame", list[str]]:
-        """The table as text, and the notes that go under it."""
-        import pandas as pd
-
-        if wide:
-            table = self._pivot(lambda row: f"{100 * row.estimate.value:.1f}" if row.estimate else "unfinished")
-            table = table.fillna("").rename_axis(index="Test set", columns=[None, None]).reset_index()
-            return table, ["Accuracy, in percent.", *self.notes]
-        legend = ["Brackets hold 95% intervals. Cost is that of answering, without compiling."]
-        if tests := sum(row.difference is not None for row in self.rows):
-            legend.append("Each difference is from the baseline, paired question by question.")
-            legend += [f"Holm's correction is over {tests} p-values, and doesn't widen the intervals."] * (tests > 1)
-        return pd.DataFrame(map(_cells, self.rows)), legend + self.notes
-
-    def _pivot(self, cell: Callable[[Row], Any]) -> "pd.DataFrame":
-        import pandas as pd
-
+    @cached_property
+    def _across(self) -> dict[tuple[str, str], dict[str, Row]]:
+        """The wide table's columns, by model and method."""
         uses = Counter((row.data, row.model, row.method) for row in self.rows)
-        models: dict[str, dict[str, dict[str, Any]]] = defaultdict(lambda: defaultdict(dict))
+        columns: dict[tuple[str, str], dict[str, Row]] = defaultdict(dict)
         for row in self.rows:
             # Runs that differ in some other way, such as the seed, must not share a cell.
             method = row.method if uses[row.data, row.model, row.method] == 1 else f"{row.method} ({row.name})"
-            models[row.model][method][row.data] = cell(row)
-        order = list(dict.fromkeys(method for methods in models.values() for method in methods))
-        columns = {
-            (model, each): methods[each] for model, methods in models.items() for each in order if each in methods
-        }
-        table = pd.DataFrame(columns, index=list(dict.fromkeys(row.data for row in self.rows)), dtype=object)
-        return table.rename_axis(index="data", columns=["model", "method"])
+            columns[row.model, method][row.data] = row
+        models, methods = (dict.fromkeys(part) for part in zip(*columns, strict=True))
+        return {heading: columns[heading] for heading in product(models, methods) if heading in columns}
+
+    @cached_property
+    def _unit(self) -> CostUnit:
+        return CostUnit.for_all([row.result.cost for row in self.rows])
+
+    def _cost(self, row: Row) -> float:
+        return self._unit.of(row.result.cost, len(row.result.records))
+
+    def _baseline_of(self, row: Row) -> str:
+        return next(other.label for other in self.rows if other.name == row.baseline)
+
+    def _who(self, rows: list[Row]) -> str:
+        if len(rows) == len(self.rows) > 1:
+            return "Every run"
+        if len(rows) > 1 and rows == self._sets[rows[0].data]:
+            return f"Every run on {rows[0].data}"
+        return "; ".join(f"{row.label} on {row.data}" if len(self._sets) > 1 else row.label for row in rows)
+
+    def _samples(self) -> str:
+        """Which questions were scored, with the test sets' names if they differ in that."""
+        samples = {data: _sample_of(rows) for data, rows in self._sets.items()}
+        if len(set(samples.values())) == 1:
+            return _sample_of(self.rows)
+        return "; ".join(f"{sample} ({data})" for data, sample in samples.items())
+
+    def _conclusion(self, data: str) -> str:
+        finished = [row for row in self._sets[data] if row.estimate]
+        if not finished:
+            return f"On {data}, no run is finished."
+        best = max(finished, key=lambda row: (row.result.accuracy, -self._cost(row)))
+        ties = sum(row.result.accuracy == best.result.accuracy for row in finished)
+        rank = f"is the cheapest of {ties} that score highest" if ties > 1 else "scores highest"
+        words = f"On {data}, {best.label} {rank}: {best.result.accuracy:.1%}."
+        if best.difference:
+            verdict = verdict_on(best.difference, best.p_holm)
+            words += f" That is {points(best.difference.difference)} points on its baseline, which is {verdict}."
+        return words
+
+    def _legend(self) -> Iterator[Text]:
+        words = "Brackets hold 95% intervals. Cost is that of answering, without the writing of demos."
+        if tests := sum(row.difference is not None for row in self.rows):
+            words += f" Each run is paired, question by question, with the baseline above it. {SIGNIFICANCE}"
+        if tests > 1:
+            words += (
+                f" Making {tests} comparisons gives luck more chances, so each p has Holm's correction. "
+                "The intervals are not widened."
+            )
+        yield Text(words, ["baseline", "significant", "Holm's correction"], "aside")
+
+    def _table(self, data: str) -> DataTable:
+        members, rows = self._sets[data], []
+        for row in members:
+            # A run that goes by the user's name for it is described, and any other is named.
+            described = f"{row.model}, {row.method}"
+            aside = described if row.label == row.name else row.name
+            name = DataCell(row.label, aside="" if row.name.startswith(described) else aside, run=row.result.folder)
+            change = DataCell("baseline" if row.baseline == row.name else "not paired", tone="soft")
+            if row.difference:
+                change = gain_cell(row.difference, self._baseline_of(row), row.p_holm)
+            accuracy = accuracy_cell(row.estimate) if row.estimate else UNFINISHED
+            rows.append((name, accuracy, change, self._unit.cell(self._cost(row))))
+        tests = sum(row.difference is not None for row in self.rows)
+        difference = "Difference in points (Holm's p)" if tests > 1 else "Difference in points"
+        models = {row.model for row in members if row.method != NEAREST_LABEL}
+        title = f"{data}, {_sample_of(members)}"
+        if len(models) == 1:
+            title = f"{models.pop()} on {title}"
+        return DataTable("", ("Run", "Accuracy (95% interval)", difference, self._unit.name), rows, title)
+
+    def _wide_table(self) -> DataTable:
+        def cell(row: Row | None) -> DataCell:
+            if row is None:
+                return DataCell("")
+            return replace(share_cell(row.estimate.value) if row.estimate else UNFINISHED, run=row.result.folder)
+
+        models, methods = zip(*self._across, strict=True)
+        rows = [(DataCell(data), *(cell(runs.get(data)) for runs in self._across.values())) for data in self._sets]
+        return DataTable("table-wide", ("Test set", *methods), rows, groups=("", *models))
+
+    def _chart(self) -> charts.Chart | None:
+        """A panel for each test set. None if no run that calls a model is finished."""
+        panels = []
+        for data, members in self._sets.items():
+            finished = [row for row in members if row.estimate]
+            control = next((("control", row.result.accuracy) for row in finished if row.method == NEAREST_LABEL), None)
+            drawn = [
+                charts.Point(row.label, self._cost(row), row.result.accuracy, row.result.interval)
+                for row in finished
+                if row.method != NEAREST_LABEL
+            ]
+            if drawn:
+                panels.append(charts.Panel(drawn, data, level=control))
+        caption = "Each point is a finished run, and its upright bar is the 95% interval."
+        return charts.accuracy_against_cost(panels, self._unit.name, self._unit.text, caption) if panels else None
+
+    def _csv(self, *, wide: bool) -> bytes:
+        if not wide:
+            figures = [_figures(row) for row in self.rows]
+            return csv_bytes([figures[0], *(row.values() for row in figures)])
+        table = self._wide_table()
+        rows = [
+            (name.text, *(cell.exact.get("") for cell in cells), " ".join(Comparison(members, []).notes))
+            for (name, *cells), members in zip(table.rows, self._sets.values(), strict=True)
+        ]
+        return csv_bytes([("data", *table.headings[1:], "notes"), *rows])
+
+
+def _sample_of(rows: Sequence[Row]) -> str:
+    return " or ".join(dict.fromkeys(row.result.sample for row in rows))
 
 
 def _figures(row: Row) -> dict[str, Any]:
@@ -221,59 +306,37 @@ def _figures(row: Row) -> dict[str, Any]:
     }
 
 
-def _cells(row: Row) -> dict[str, str]:
-    accuracy, difference, p_value = "unfinished", "baseline" if row.baseline == row.name else "not paired", ""
-    if estimate := row.estimate:
-        accuracy = f"{100 * estimate.value:.1f} ({100 * estimate.low:.1f} to {100 * estimate.high:.1f})"
-    if (change := row.difference) and row.p_holm is not None:
-        difference = f"{100 * change.difference:+.1f} ({100 * change.low:+.1f} to {100 * change.high:+.1f})"
-        difference += f" on {row.paired:,}" * (row.paired < row.result.questions)
-        p_value = "<0.001" if row.p_holm < 0.001 else f"{row.p_holm:.3f}"
-    return {
-        "Run": row.name,
-        "Test set": row.data,
-        "Model": row.model,
-        "Method": row.method,
-        "Questions": f"{row.result.questions:,}",
-        _ACCURACY: accuracy,
-        "Cost": row.result.cost.price,
-        _DIFFERENCE: difference,
-        _P: p_value,
-        "Baseline": "" if row.baseline == row.name else row.baseline,
-    }
+def compare(*runs: Runs, baseline: Baseline | Sequence[Baseline] | None = None) -> Comparison:
+    """One table over any runs, each paired with a baseline on its own test set. No model is called.
+
+    Args:
+        *runs: Results of `evaluate` or `ablate`, run folders, folders that hold run folders at any depth, or a
+            mapping of names to any of these.
+        baseline: One of the runs, or its name, folder, method or model; or a list of these. Where that picks a run
+            of each model, as "zero-shot" does in a grid, each model is compared with its own. By default, a test
+            set's first run, or a zero-shot run from the same folder.
+
+    Example:
+        >>> table = mp.compare("runs/luna", "runs/sol")
+        >>> table.to_pandas().accuracy
+    """
+    return comparison_of(*gather(runs), baseline)
 
 
-def _set_text(rows: list[Row]) -> str:
-    """One test set's table. Where that would wrap, each run's names go on a line above its figures."""
-    heading, cells = f"Test set: {rows[0].data}", [_cells(row) for row in rows]
-    names = ["Run", "Model", "Method"]
-    figures = ["Questions", _ACCURACY, "Cost"]
-    if rows[1:]:
-        figures += [_DIFFERENCE, _P] + ["Baseline"] * (len({row.baseline for row in rows}) > 1)
-    whole = _aligned([names + figures, *([each[name] for name in names + figures] for each in cells)])
-    if _fits(whole):
-        return "\n".join([plain(heading), *whole])
-    header, *lines = _aligned([figures, *([each[name] for name in figures] for each in cells)])
-    folded = [plain(heading), f"  {header}"]
-    for row, line in zip(rows, lines, strict=True):
-        described = f"{row.model}, {row.method}"
-        folded += [plain(row.name if row.name == described else f"{row.name}: {described}"), f"  {line}"]
-    return "\n".join(folded)
+def comparison_of(
+    named: list[NamedRun], notes: list[str], baseline: Baseline | Sequence[Baseline] | None
+) -> Comparison:
+    return Comparison(rows_of(named, baseline), notes)
 
 
-def _wide_text(table: "pd.DataFrame") -> str:
-    """Turned on its side where the models and methods wouldn't fit across."""
-    lines = [*map(list, zip(*table.columns, strict=True)), *table.to_numpy().tolist()]
-    across = _aligned(lines)
-    lines[0][0], lines[1][0] = "Model", "Method"
-    return "\n".join(across if _fits(across) else _aligned([*map(list, zip(*lines, strict=True))]))
+def suspect_keys(*runs: Runs) -> SuspectKeys:
+    """The questions whose votes agree against the key, strongest first. No model is called.
 
+    Args:
+        *runs: As in `compare`. Runs of several models on the same questions give the most reliable list.
 
-def _aligned(lines: list[list[str]]) -> list[str]:
-    from tabulate import tabulate
-
-    return tabulate([map(plain, line) for line in lines], tablefmt="plain", disable_numparse=True).splitlines()
-
-
-def _fits(lines: list[str]) -> bool:
-    return max(map(len, lines)) <= shutil.get_terminal_size((160, 24)).columns
+    Example:
+        >>> mp.suspect_keys("runs/luna", "runs/sol").save("suspects.csv")
+    """
+    named, notes = gather(runs)
+    return SuspectKeys({run.name: run.result for run in named}, notes)

@@ -16,12 +16,15 @@ from medprompt_dspy.answers.kinds import same_value
 from medprompt_dspy.calls.prices import Usage, total
 from medprompt_dspy.errors import RunFolderError
 from medprompt_dspy.report import charts
-from medprompt_dspy.report.page import inline
+from medprompt_dspy.report.listing import QuestionList, selects_several
+from medprompt_dspy.report.page import Viewable, files_of
 from medprompt_dspy.report.pictures import title_of
+from medprompt_dspy.report.view import Section, View
+from medprompt_dspy.report.wording import counted, sample_text
 from medprompt_dspy.runs.folder import RunFolder
 from medprompt_dspy.runs.records import Record
 from medprompt_dspy.runs.statistics import Difference, Estimate, paired
-from medprompt_dspy.studies.run_page import run_page
+from medprompt_dspy.studies import sections
 from medprompt_dspy.studies.summary import (
     Calibrated,
     Costs,
@@ -37,17 +40,14 @@ from medprompt_dspy.studies.summary import (
 )
 from medprompt_dspy.studies.suspects import SuspectKeys
 from medprompt_dspy.support.digests import jsonable
-from medprompt_dspy.support.files import write_whole
 from medprompt_dspy.support.outputs import FOLDER_FORMAT
-from medprompt_dspy.support.text import printable, shorten
+from medprompt_dspy.support.text import shorten
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
 Demos = dict[str, dict[str, dict[str, Any]]]
-
-_PRINTED = 5
 
 
 def _versions() -> dict[str, str]:
@@ -59,7 +59,7 @@ def _now() -> str:
 
 
 @dataclass(repr=False, eq=False)
-class Evaluation:
+class Evaluation(Viewable):
     """What `evaluate` returns. It prints as a summary, and shows in a notebook as the report.
 
     Attributes:
@@ -72,6 +72,7 @@ class Evaluation:
         demos: Each demo that was shown, by its id and then by predictor.
         date: When the run finished, in ISO 8601. None for a folder that did not record it.
         folder: Where the run is kept, if anywhere.
+        written: Where `write` put each file, by its usual name.
     """
 
     records: list[Record]
@@ -87,6 +88,7 @@ class Evaluation:
     date: str | None = field(default_factory=_now)
     versions: dict[str, str] = field(default_factory=_versions)
     folder: Path | None = None
+    written: dict[str, Path] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # A module may pick its own model for each call, which no description shows.
@@ -147,6 +149,13 @@ class Evaluation:
     @property
     def questions(self) -> int:
         return self.estimate.questions
+
+    @property
+    def sample(self) -> str:
+        """Which of the data's questions were scored, in words."""
+        limit = self.settings["limit"]
+        seed = self.settings["sample_seed"] if limit and self.questions >= limit else None
+        return sample_text(self.questions, seed, self.held_out)
 
     @property
     def errors(self) -> int:
@@ -276,7 +285,7 @@ class Evaluation:
     @cached_property
     def suspect_keys(self) -> SuspectKeys:
         """The questions whose votes agree against the key, strongest first."""
-        return SuspectKeys.of({"run": self})
+        return SuspectKeys({"run": self})
 
     def plot(
         self,
@@ -295,26 +304,53 @@ class Evaluation:
         if self.errors:
             raise ValueError(self.unfinished())
         if chart == "coverage":
-            return charts.error_against_coverage(self.summary.coverage).plot(path, width=width)
+            return sections.coverage_chart(self.summary).plot(path, width=width)
         if chart != "accuracy":
             raise ValueError(f'chart must be "accuracy" or "coverage", not {chart!r}.')
-        tallies = {f"vote {name}": each for name, each in self.summary.by_tally.items()}
-        rows = {"all questions": self.estimate} | self._subsets() | (tallies if len(tallies) > 1 else {})
+        rows = {"all questions": self.estimate} | ({} if self.held_out else self.summary.parts)
+        for column, estimates in self.by.items():
+            rows |= {f"{column} = {value}": estimate for value, estimate in estimates.items()}
+        if len(self.summary.by_tally) > 1:
+            rows |= {f"vote {name}": estimate for name, estimate in self.summary.by_tally.items()}
         return charts.accuracies(rows).plot(path, width=width)
 
-    def report(self) -> str:
-        """The self-contained HTML page."""
-        return run_page(self.summary, self.records, self.demos, self.suspect_keys)
+    def view(self, summary: Summary | None = None) -> View:
+        """An ablation passes its own `summary`, whose costs cover every configuration."""
+        summary = summary or self.summary
+        several = any(map(selects_several, self.records))
+        doubted = {suspect.record.id for suspect in self.suspect_keys}
+        parts = [*sections.subset_sections(summary), sections.cost_section(summary)]
+        if summary.ballots:
+            parts.append(sections.vote_section(summary, selects_several=several))
+        parts += self.suspect_keys.sections(linked=False)
+        parts.append(
+            Section("Questions", [QuestionList(self.records, self.demos, vote_strengths(self.records), doubted)])
+        )
+        closing = [f"Spent just now: {self.spent}"]
+        if self.errors:
+            headline = self.unfinished()
+        else:
+            headline = f"Accuracy {self.estimate} on {self.sample}."
+            closing.insert(0, self.suspect_keys.remark(self.written))
+        return View(
+            kind="Evaluation",
+            title=f"{self.settings['program']} on {summary.data or counted(self.questions, 'question')}",
+            headline=[headline],
+            facts=sections.facts_of(summary, self.sample),
+            tiles=sections.tiles_of(summary),
+            notes=list(sections.notes_of(summary, selects_several=several)),
+            sections=[*parts, sections.settings_section(summary)],
+            closing=closing,
+        )
 
     def write(self, folder: RunFolder) -> None:
-        """Add the summary, the report and any suspect keys to the folder that holds the records."""
+        """Add the summary, the page, its tables and any suspect keys to the folder that holds the records."""
         self._keep_date_of(folder)
         order = list(dict.fromkeys(record.id for record in self.records))
         folder.write_json("shown.json", {"questions": order, "demos": self.demos})
         folder.write_json("summary.json", asdict(self.summary))
-        write_whole(folder.path / "report.html", self.report().encode())
-        if not self.errors:
-            self.suspect_keys.write_in(folder.path)
+        suspects = {} if self.errors else self.suspect_keys.outputs()
+        self.written = folder.publish(files_of(self.view()) | suspects)
 
     def _keep_date_of(self, folder: RunFolder) -> None:
         """Running a finished run again asks the model nothing, so its answers are no newer than they were."""
@@ -326,55 +362,14 @@ class Evaluation:
 
     def unfinished(self) -> str:
         """What stands in place of the accuracy while any question is in error."""
-        first = next(record for record in self.records if record.error)
-        return (
-            f"Unfinished: {self.errors:,} errors among {len(self.records):,} questions. Run it again.\n"
-            f"The first, on {shorten(title_of(first.inputs), 60)!r}: {first.error}"
-        )
+        return unfinished_text([record for record in self.records if record.error], len(self.records))
 
-    def _subsets(self) -> dict[str, Estimate]:
-        subsets = dict(self.summary.parts) if not self.held_out else {}
-        for column, values in self.by.items():
-            subsets |= {f"{column} = {value}": each for value, each in values.items()}
-        return subsets
 
-    def _repr_html_(self) -> str:
-        return inline(self.report())
-
-    def __repr__(self) -> str:
-        if self.errors:
-            return printable(f"{self.unfinished()}\nSpent just now: {self.spent}")
-        summary = self.summary
-        lines = [f"Accuracy {self.estimate} on {self.questions:,} questions"]
-        if self.held_out:
-            lines.append(f"Eyes-on part only: {self.held_out:,} eyes-off questions are held out until the final run.")
-        lines += [f"  {shorten(name, 60)}: {each} on {each.questions:,}" for name, each in self._subsets().items()]
-        if repeats := summary.repeats:
-            each_seed = ", ".join(f"{value:.1%}" for value in repeats.accuracies)
-            lines.append(f"Over seeds: {each_seed} (standard deviation {repeats.standard_deviation * 100:.1f} points)")
-        asked = f"{summary.asked_ballots:,} asked for their letter, " if summary.asked_ballots else ""
-        lines.append(
-            f"{self.errors:,} errors, {summary.unanswered:,} unanswered, {summary.short_of_demos:,} sent fewer "
-            f"than k demos; {summary.ballots:,} ballots, {summary.spoiled_ballots:,} spoiled, {asked}"
-            f"{summary.forced_ballots:,} forced, {summary.truncated_ballots:,} cut off by max_tokens"
-        )
-        lines += [
-            f"Refused by the provider, and scored zero: {shorten(each, 100)}" for each in summary.refused[:_PRINTED]
-        ]
-        lines += [f"Training question {each}" for each in self.left_out[:_PRINTED]]
-        if copies := summary.near_copies:
-            rest = summary.without_near_copies or "none are left"
-            lines.append(f"{len(copies):,} have a near-copy in the pool. Without them: {rest}")
-            lines += [f"  {shorten(each.question, 100)}" for each in copies[:_PRINTED]]
-        if calibrated := summary.calibrated:
-            error_text = "" if calibrated.error is None else f", with {calibrated.error:.1%} error"
-            lines.append(f"Calibrated: answered {calibrated.coverage:.1%}{error_text}")
-        lines.append(f"Answering costs: {self.cost}")
-        if len(summary.cost.by_model) > 1:
-            lines += [f"  {model}: {usage}" for model, usage in summary.cost.by_model.items()]
-        lines += [f"The metric costs: {self.metric_cost}"] * bool(self.metric_cost.calls)
-        lines += [f"Compiling cost:  {self.compile_cost}", f"Spent just now:  {self.spent}"]
-        return printable("\n".join(lines))
+def unfinished_text(failed: Sequence[Record], questions: int) -> str:
+    return (
+        f"Unfinished: {counted(len(failed), 'error')} among {questions:,} questions. Run it again.\n"
+        f"The first, on {shorten(title_of(failed[0].inputs), 60)!r}: {failed[0].error}"
+    )
 
 
 def records_frame(records: Sequence[Record]) -> "pd.DataFrame":

@@ -27,10 +27,10 @@ from medprompt_dspy.runs.folder import RunFolder, holds_results, opened, was_fin
 from medprompt_dspy.runs.jobs import Job, Training
 from medprompt_dspy.runs.names import ZERO_SHOT, method_of
 from medprompt_dspy.runs.samples import SampleOptions, as_examples, choose, require_column, sources_of
-from medprompt_dspy.studies.compare import comparison_of, gather
-from medprompt_dspy.studies.comparison import Comparison
+from medprompt_dspy.studies.comparison import Comparison, comparison_of
 from medprompt_dspy.studies.evaluate import columns_in, evaluations
 from medprompt_dspy.studies.evaluation import Evaluation
+from medprompt_dspy.studies.pairing import gather
 from medprompt_dspy.support.digests import digest, jsonable, name_of
 from medprompt_dspy.support.programs import copy_of
 from medprompt_dspy.voting.plan import Models

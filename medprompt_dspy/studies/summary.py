@@ -11,6 +11,7 @@ import numpy as np
 
 from medprompt_dspy.answers.options import LETTERS, POSITIONS
 from medprompt_dspy.calls.prices import Usage
+from medprompt_dspy.report.wording import tally_text
 from medprompt_dspy.runs.records import Record
 from medprompt_dspy.runs.statistics import Difference, Estimate, mean_score
 
@@ -55,14 +56,6 @@ def accuracy_by(records: Sequence[Record], key: Callable[[Record], Hashable | No
         if (value := key(record)) is not None:
             subsets[value].append(record)
     return {value: accuracy_of(subsets[value]) for value in sorted(subsets)}  # type: ignore[type-var]
-
-
-def tally_text(tally: Sequence[float], between: str = "-") -> str:
-    """Such as 3-0, or 2.41-0.59. A soft vote's negligible answers are left out."""
-    first, second, *others = (*tally, 0, 0)
-    return between.join(
-        f"{round(count, 2):g}" for count in (first, second, *(each for each in others if each >= 0.005))
-    )
 
 
 def vote_strengths(records: Sequence[Record]) -> dict[str, list[Record]]:
@@ -257,13 +250,6 @@ class Configuration:
     unanswered: int
     spoiled_ballots: int
     forced_ballots: int
-
-    @property
-    def description(self) -> str:
-        if not self.votes:
-            return "control: the nearest label"
-        demos = f"{self.k} {'nearest' if self.nearest else 'random'} demo{'s' * (self.k > 1)}" if self.k else "no demos"
-        return ", ".join([demos] + ["reasoning"] * self.reasoning + [f"{self.votes} votes"] * (self.votes > 1))
 
 
 @dataclass(frozen=True)

@@ -5,22 +5,24 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, overload
 
 from medprompt_dspy.answers.identity import as_text
 from medprompt_dspy.answers.kinds import canonical
 from medprompt_dspy.answers.options import LETTERS, POSITIONS, Lettered, options_in
+from medprompt_dspy.report.listing import Doubt
+from medprompt_dspy.report.page import Viewable
 from medprompt_dspy.report.pictures import title_of
-from medprompt_dspy.report.tables import as_html, plain, write_csv
+from medprompt_dspy.report.text import csv_bytes
+from medprompt_dspy.report.view import Section, SuspectList, Text, View
+from medprompt_dspy.report.wording import counted
 from medprompt_dspy.runs.names import NEAREST_LABEL, data_of, method_of, model_of
 from medprompt_dspy.runs.records import Record
-from medprompt_dspy.support.text import shorten
+from medprompt_dspy.support.outputs import write_output
 from medprompt_dspy.voting.ballot import Ballot
 
 if TYPE_CHECKING:
     import pandas as pd
-
-    from medprompt_dspy.studies.evaluation import Evaluation
 
 _BARE_ANSWER = 40  # A reply no longer than this states an answer, and gives no reason.
 
@@ -71,7 +73,7 @@ class Suspect:
     def evidence(self) -> str:
         """The strength, in words."""
         votes = f"{self.votes} of {self.total_votes} votes" if self.total_votes > 1 else "the only vote"
-        models = f" and {len(self.models)} of {self.total_models} models" * (self.total_models > 1)
+        models = f" and {len(self.models)} of {self.total_models} models" if self.total_models > 1 else ""
         return f"{votes}{models}; the key got {self.key_votes or 'none'}"
 
     @property
@@ -86,7 +88,7 @@ class Suspect:
         """A key or an answer, with the text of each option that it names."""
         options = options_in(self.record.inputs) or []
         letters = answer if isinstance(answer, list) else [answer]
-        if letters and all(POSITIONS.get(as_text(each), len(options)) < len(options) for each in letters):
+        if letters and all(POSITIONS.get(as_text(letter), len(options)) < len(options) for letter in letters):
             return "; ".join(f"{letter}. {options[POSITIONS[letter]]}" for letter in letters)
         return as_text(answer)
 
@@ -110,8 +112,8 @@ def suspects_in(runs: Mapping[str, Sequence[Record]], models: Mapping[str, str] 
         for record in records:
             if record.label is not None and record.answer is not None and not (record.error or record.unanswered):
                 questions[record.id, _value(record.label, record)].append((name, record))
-    missed = (each for each in questions.values() if any(record.score < 1 for _, record in each))
-    suspects = filter(None, (_judge(each, models or {}) for each in missed))
+    missed = (asked for asked in questions.values() if any(record.score < 1 for _, record in asked))
+    suspects = filter(None, (_judge(asked, models or {}) for asked in missed))
     return sorted(suspects, key=lambda suspect: -round(suspect.strength, 9))
 
 
@@ -147,8 +149,8 @@ def _judge(records: list[tuple[str, Record]], models: Mapping[str, str]) -> Susp
 
 def _votes(records: list[tuple[str, Record]], models: Mapping[str, str]) -> Iterator[_Vote]:
     # The metric may accept other wordings of the key. Those are votes for it.
-    accepted = {_value(each.answer, each): _value(each.label, each) for _, each in records if each.score >= 1}
-    counted: Counter[Hashable] = Counter()
+    accepted = {_value(right.answer, right): _value(right.label, right) for _, right in records if right.score >= 1}
+    seen: Counter[Hashable] = Counter()
     for run, record in records:
         here: Counter[Hashable] = Counter()
         for ballot in _ballots(record):
@@ -156,18 +158,18 @@ def _votes(records: list[tuple[str, Record]], models: Mapping[str, str]) -> Iter
             # Runs share stored replies, as an ablation's do, and a reply is evidence only once.
             reply = model, ballot.order and tuple(ballot.order), ballot.reply, choice
             here[reply] += 1
-            if here[reply] > counted[reply]:
+            if here[reply] > seen[reply]:
                 choice = accepted.get(choice, choice)
                 spread = ballot.probabilities if isinstance(ballot.vote, str) else None
                 shares = {accepted.get(letter, letter): share for letter, share in (spread or {}).items()}
                 yield _Vote(model, ballot, choice, shares or {choice: 1.0})
-        counted |= here
+        seen |= here
 
 
 def _ballots(record: Record) -> list[Ballot]:
     """A program that held no vote, or voted on something other than its answer, casts its answer once."""
     ballots, answer = [ballot for ballot in record.ballots if not ballot.spoiled], _value(record.answer, record)
-    if any(_value(each.vote, record) == answer or answer in (each.probabilities or ()) for each in ballots):
+    if any(_value(ballot.vote, record) == answer or answer in (ballot.probabilities or ()) for ballot in ballots):
         return ballots
     return [Ballot(order=None, reply="", vote=record.answer)]
 
@@ -190,34 +192,35 @@ def _readability(ballot: Ballot) -> tuple[bool, bool, bool, int]:
     return len(ballot.reply) > _BARE_ANSWER, not ballot.truncated, _in_order(ballot), len(ballot.reply)
 
 
-_PRINTED, _IN_NOTEBOOK = 10, 50
+_FILE = "suspect_keys.csv"
+_PRINTED, _ON_PAGE = 10, 20
+_CHECK_FIRST = "Models also agree on wrong answers, so check each before changing its key."
 _COLUMNS = (
     *("data", "row", "question", "options", "key", "key_text", "answer", "answer_text", "evidence", "strength"),
     *("models", "reasoning", "lettering", "reasoning_model", "id"),
 )
 
 
-class SuspectKeys(Sequence[Suspect]):
+class _Scored(Protocol):
+    """What is needed of an `Evaluation`."""
+
+    records: list[Record]
+    settings: dict[str, Any]
+    data: str
+    folder: Path | None
+
+
+class SuspectKeys(Viewable, Sequence[Suspect]):
     """What `suspect_keys` returns: a sequence of `Suspect`, out of so many `questions`."""
 
-    def __init__(self, suspects: list[Suspect], questions: int, data: dict[str, str], notes: list[str]) -> None:
-        self._suspects, self._data = suspects, data
-        self.questions, self.notes = questions, notes
-
-    @classmethod
-    def of(cls, runs: Mapping[str, "Evaluation"], notes: Sequence[str] = ()) -> Self:
+    def __init__(self, runs: Mapping[str, _Scored], notes: Sequence[str] = ()) -> None:
         # An ablation's control copies a neighbour's label, which says nothing about this key.
-        results = {name: each for name, each in runs.items() if method_of(each.settings) != NEAREST_LABEL}
-        unfinished = [
-            f"{name}: Unfinished, so its errors cast no vote." for name, each in results.items() if each.errors
-        ]
-        suspects = suspects_in(
-            {name: each.records for name, each in results.items()},
-            {name: model_of(each.settings) for name, each in results.items()},
-        )
-        questions = len({record.id for each in results.values() for record in each.records})
-        data = {name: data_of(each.settings, each.data) for name, each in results.items()}
-        return cls(suspects, questions, data, [*notes, *unfinished])
+        self._runs = {name: run for name, run in runs.items() if method_of(run.settings) != NEAREST_LABEL}
+        records = {name: run.records for name, run in self._runs.items()}
+        self._suspects = suspects_in(records, {name: model_of(run.settings, ()) for name, run in self._runs.items()})
+        self.questions = len({record.id for own in records.values() for record in own})
+        unfinished = [name for name, own in records.items() if any(record.error for record in own)]
+        self.notes = [*notes, *(f"{name}: Unfinished, so its errors cast no vote." for name in unfinished)]
 
     @overload
     def __getitem__(self, index: int) -> Suspect: ...
@@ -240,44 +243,65 @@ class SuspectKeys(Sequence[Suspect]):
         path = Path(path)
         if path.suffix.lower() != ".csv":
             raise ValueError(f"The name of the suspects' file must end in .csv, and {path.name} doesn't.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_csv(path, [_COLUMNS, *([row[name] for name in _COLUMNS] for row in map(self._row, self))])
+        write_output(path, self._csv(), "list of suspect keys")
 
-    def write_in(self, folder: Path) -> None:
-        """Keep the folder's list up to date. It has none when no key is suspect."""
-        if self:
-            self.save(folder / "suspect_keys.csv")
-        else:
-            (folder / "suspect_keys.csv").unlink(missing_ok=True)
-
-    def _repr_html_(self) -> str:
-        import pandas as pd
-
-        cells = [{"Where": self.where(each), **_described(each)} for each in self[:_IN_NOTEBOOK]]
-        return as_html(pd.DataFrame(cells).fillna(""), self._remarks(_IN_NOTEBOOK))
-
-    def __repr__(self) -> str:
-        blocks = []
-        for rank, suspect in enumerate(self[:_PRINTED], 1):
-            lines = [f"   {name + ':':<11}{plain(shorten(text, 300))}" for name, text in _described(suspect).items()]
-            blocks.append("\n".join([plain(f"{rank}. {self.where(suspect)}"), *lines]))
-        return "\n\n".join([*blocks, "\n".join(map(plain, self._remarks(_PRINTED)))])
-
-    def _remarks(self, shown: int) -> list[str]:
-        remarks = [f"The votes agree against the key on {len(self):,} of {self.questions:,} questions."]
-        if len(self) > shown:
-            remarks.append(f"These are the strongest {shown}. to_pandas() and save() give them all.")
-        if self:
-            remarks.append("Models also agree on wrong answers, so check each before changing its key.")
-        return remarks + self.notes
+    def outputs(self) -> dict[str, bytes]:
+        """The list for a folder, which has none when no key is suspect."""
+        return {_FILE: self._csv()} if self else {}
 
     def where(self, suspect: Suspect) -> str:
         """Its data and row."""
-        return self._data[suspect.run] + ("" if suspect.row is None else f", row {suspect.row}")
+        return self._data(suspect) + ("" if suspect.row is None else f", row {suspect.row}")
+
+    def remark(self, written: Mapping[str, Path]) -> str:
+        """How many there are, and which of the `written` files lists them."""
+        count = f"{len(self):,} of {counted(self.questions, 'key')} {'is' if len(self) == 1 else 'are'} suspect."
+        place = written.get(_FILE, "the result's suspect_keys, which `medprompt compare --suspects FILE` saves.")
+        return f"{count} The list is in {place}" if self else count
+
+    def view(self) -> View:
+        data = ", ".join(dict.fromkeys(data_of(run.settings, run.data) for run in self._runs.values()))
+        headline = [f"The votes agree against the key on {len(self):,} of {self.questions:,} questions."]
+        closing = [f"These are the strongest {_PRINTED}. to_pandas() and save() give them all."]
+        return View(
+            "Suspect keys",
+            f"Suspect keys in {data}",
+            [*headline, _CHECK_FIRST] if self else headline,
+            notes=[Text(note, style="note") for note in self.notes],
+            sections=self.sections(printed=_PRINTED),
+            closing=closing if len(self) > _PRINTED else (),
+        )
+
+    def sections(self, *, printed: int = 0, linked: bool = True) -> list[Section]:
+        """Their part of a view, if there are any. `linked` ones lead to their questions on their runs' pages."""
+        if not self:
+            return []
+        words = (
+            f"A key is the answer that the data marks as right. On {len(self):,} of "
+            f"{counted(self.questions, 'question')}, most of the vote went to one other answer. {_CHECK_FIRST}"
+        )
+        if len(self) > _ON_PAGE:
+            words += f" These are the {_ON_PAGE} strongest cases, and {_FILE} has them all."
+        if all(suspect.total_votes == 1 for suspect in self):
+            words += " With one vote a question, this is no more than a list of wrong answers."
+        doubts = []
+        for suspect in self[:_ON_PAGE]:
+            run = self._runs[suspect.run].folder if linked else None
+            doubts.append(
+                Doubt(suspect.record, suspect.ballot, suspect.model, self.where(suspect), _described(suspect), run)
+            )
+        return [Section("Suspect keys", [Text(words, ["key"]), SuspectList(doubts, printed)])]
+
+    def _csv(self) -> bytes:
+        return csv_bytes([_COLUMNS, *([row[name] for name in _COLUMNS] for row in map(self._row, self))])
+
+    def _data(self, suspect: Suspect) -> str:
+        run = self._runs[suspect.run]
+        return data_of(run.settings, run.data)
 
     def _row(self, suspect: Suspect) -> dict[str, Any]:
         return {
-            "data": self._data[suspect.run],
+            "data": self._data(suspect),
             "row": suspect.row,
             "question": suspect.question,
             "options": str(Lettered(options_in(suspect.record.inputs) or ())),

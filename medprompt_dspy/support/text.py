@@ -34,3 +34,19 @@ def shorten(text: object, width: int = 80) -> str:
 def printable(text: str) -> str:
     """Spell out control codes, which a terminal would otherwise obey."""
     return _CONTROL.sub(lambda code: code[0].encode("unicode_escape").decode(), text.replace("\r\n", "\n"))
+
+
+def dollars(amount: float | None) -> str:
+    """Cents, and under a dollar up to three significant digits, so that a small amount never reads as free."""
+    if amount is None:
+        return "price unknown"
+    if amount >= 1:
+        return f"${amount:,.2f}"
+    rounded = float(f"{amount:.3g}")
+    whole, _, places = f"{rounded:.9f}".partition(".")
+    return f"${whole}.{places.rstrip('0'):0<2}"
+
+
+def plain(text: str) -> str:
+    """One line that is safe to print."""
+    return printable(well_formed(one_line(text)))

@@ -19,9 +19,8 @@ from medprompt_dspy.prompts.predictor import Reasoner
 from medprompt_dspy.retrieval.knn_demos import KNNDemos, pools_in
 from medprompt_dspy.retrieval.pool import Pool
 from medprompt_dspy.runs.jobs import Training
-from medprompt_dspy.runs.names import models_apart
+from medprompt_dspy.runs.names import models_apart, numbered
 from medprompt_dspy.runs.samples import Sample, choose, validation_sample
-from medprompt_dspy.studies.compare import numbered
 from medprompt_dspy.support.programs import copy_of, find, innermost
 from medprompt_dspy.voting.fields import judged
 from medprompt_dspy.voting.plan import Models, Plan, Voter

@@ -51,7 +51,8 @@ class Trial(NamedTuple):
 
 class Found(NamedTuple):
     """The trials were fitted to all of `table`, which flatters them. The scores are of the `held_out` questions, each
-    under the plan and the reference that were chosen without it."""
+    under the plan and the reference that were chosen without it. `dearer` has the best plan within each of a few
+    larger budgets, with its scores."""
 
     chosen: Trial
     reference: Trial
@@ -60,6 +61,7 @@ class Found(NamedTuple):
     held_out: Ints
     scores: Floats
     reference_scores: Floats
+    dearer: dict[Trial, Floats]
 
 
 def search(
@@ -90,13 +92,20 @@ def search(
     reference = next(trial for trial in trials if trial.plan == one_call)
 
     # The questions that decided who was dropped help to choose in every fold, and are scored in none.
-    rows = np.arange(questions)
+    rows, chosen = np.arange(questions), choose(trials)
+    budgets = [2 * chosen.cost, 5 * chosen.cost, np.inf]
     results = []
     for fold in np.array_split(rows[seen:], _FOLDS):
         fitted, scored = table.rows(np.delete(rows, fold)), table.rows(fold)
-        plans = choose(try_plans(fitted)).plan, Plan.of([fitted.best_voter()])
+        tried = try_plans(fitted)
+        plans = choose(tried).plan, Plan.of([fitted.best_voter()]), *(best_within(tried, cost).plan for cost in budgets)
         results.append([scored.replay(plan)[0] for plan in plans])
-    return Found(choose(trials), reference, trials, table, order[seen:], *np.hstack(results))
+    scores, reference_scores, *within_budgets = np.hstack(results)
+    dearer: dict[Trial, Floats] = {}
+    for budget, held_out in zip(budgets, within_budgets, strict=True):
+        if (best := best_within(trials, budget)).cost > chosen.cost:
+            dearer.setdefault(best, held_out)
+    return Found(chosen, reference, trials, table, order[seen:], scores, reference_scores, dearer)
 
 
 def cheapest_as_good(trials: Sequence[Trial], tolerance: float) -> Trial:

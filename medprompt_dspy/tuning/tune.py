@@ -17,16 +17,17 @@ from medprompt_dspy.calls.prices import Usage
 from medprompt_dspy.medprompt import Medprompt
 from medprompt_dspy.metric import Metric, correct
 from medprompt_dspy.prompts.description import describe
-from medprompt_dspy.report.wording import counted, dollars
+from medprompt_dspy.report.wording import counted
 from medprompt_dspy.runs.folder import opened
 from medprompt_dspy.runs.forecast import forecast
 from medprompt_dspy.runs.jobs import Job
 from medprompt_dspy.runs.runner import check
-from medprompt_dspy.runs.samples import NO_QUESTIONS
+from medprompt_dspy.runs.samples import NO_QUESTIONS, sources_of
 from medprompt_dspy.runs.statistics import Estimate, mean_score, paired
 from medprompt_dspy.support.digests import name_of
+from medprompt_dspy.support.text import dollars
 from medprompt_dspy.tuning.ballots import Buyer
-from medprompt_dspy.tuning.result import TriedPlan, Tuning, in_words
+from medprompt_dspy.tuning.result import TriedPlan, Tuning, Upgrade, in_words
 from medprompt_dspy.tuning.roster import Roster
 from medprompt_dspy.tuning.screening import cost_of_screening
 from medprompt_dspy.tuning.search import Found, frontier, search
@@ -112,12 +113,13 @@ def tune(
             demo_cost=buyer.demo_cost,
             spent=run.spent,
             failed=len(buyer.failures),
+            data=sources_of(item.example for item in sample.items),
+            sample_seed=sample_seed if len(sample.items) == limit else None,
         )
         tuned.voting.tuning = tuning.dump() | {"measured_on": plan_digest(tuned)}
         if folder:
             found_as_json = json.dumps(tuning.dump(), indent=2, ensure_ascii=False).encode() + b"\n"
-            page = {"report.html": tuning.report().encode()}
-            folder.publish({"program.json": tuned.as_json(), "tuning.json": found_as_json, **page})
+            folder.publish({"program.json": tuned.as_json(), "tuning.json": found_as_json, **tuning.outputs()})
     if buyer.failures:
         warnings.warn(f"{tuning.notes[-1]} The first: {next(iter(buyer.failures.values()))}", stacklevel=2)
     return cast(M, tuned)
@@ -130,16 +132,21 @@ def _findings(found: Found, roster: Roster) -> dict[str, Any]:
     names, questions = in_words([*roster.candidates], roster.names), found.held_out.tolist()
     tried = partial(TriedPlan.of, table=found.table, names=names, models=roster.names)
     is_reference = found.chosen.plan == found.reference.plan
+    scores = found.reference_scores if is_reference else found.scores
     return {
         "plan": tried(found.chosen),
         "reference": tried(found.reference),
-        "accuracy": estimate(found.reference_scores if is_reference else found.scores),
+        "accuracy": estimate(scores),
         "reference_accuracy": estimate(found.reference_scores),
         "difference": None if is_reference else paired(found.scores - found.reference_scores, questions),
         "frontier": tuple(map(tried, frontier(found.trials))),
         "singles": tuple(tried(trial) for trial in found.trials if len(trial.plan) == 1),
         "dropped": tuple(name for voter, name in names.items() if voter not in found.table.voters),
         "plans_tried": len(found.trials),
+        "upgrades": tuple(
+            Upgrade(tried(trial), estimate(theirs), paired(theirs - scores, questions))
+            for trial, theirs in found.dearer.items()
+        ),
     }
 
 

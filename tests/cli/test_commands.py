@@ -56,7 +56,7 @@ def test_eval_compiles_only_what_it_needs_and_exits_non_zero_on_errors(cli, serv
     write_bank(Path("train.jsonl"), bank(300, 1000))
     line = ("eval", "test.jsonl", "--train", "train.jsonl", "--out", "run", "--by", "topic")
     server.model = fails_on_one
-    assert "Unfinished: 1 errors" in cli(*line, status=1).stdout
+    assert "Unfinished: 1 error among" in cli(*line, status=1).stdout
     server.model = knows
     assert "topic = heart" in cli(*line).stdout
     result = mp.Evaluation.load("run")

@@ -1,4 +1,5 @@
 import csv
+import re
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from scipy import stats
 import medprompt_dspy as mp
 from medprompt_dspy.cli import main
 from medprompt_dspy.errors import RunFolderError
-from medprompt_dspy.studies.compare import holm
+from medprompt_dspy.runs.statistics import holm
 from tests.conftest import ROOT
 from tests.evaluation.runs import OLD_RUN, run
 from tests.simulated import bank, compiled, medprompt
@@ -96,7 +97,7 @@ def test_a_run_with_errors_has_no_accuracy_and_no_difference():
         assert comparison.to_pandas().accuracy.dropna().tolist() == [0.5]
         assert comparison.to_pandas(wide=True)["other"].isna().all(axis=None)
         for text in (str(comparison), comparison.to_text(wide=True), comparison.to_latex(wide=True)):
-            assert "unfinished" in text
+            assert "Unfinished" in text
             assert "90.0" not in text
 
 
@@ -127,7 +128,7 @@ def test_the_wide_table_has_sets_down_and_gives_every_run_a_cell(grid):
     wide = comparison.to_pandas(wide=True)
     assert list(wide.index) == ["x", "y"]
     assert wide["n", "zero-shot"].tolist() == [0.5, 0.5]
-    assert r"\multicolumn{2}{c}{m}" in comparison.to_latex(wide=True)
+    assert re.search(r"\\multicolumn\{2\}\S+\{\\raggedright m\}", comparison.to_latex(wide=True))
     twins = mp.compare(run(WEAK), run(STRONG), run(MIDDLING, options={"temperature": 1})).to_pandas(wide=True)
     assert twins.iloc[0].tolist() == [0.5, 0.9, 0.65]
     assert twins.columns[2][0] == "m (temperature=1)"
@@ -136,7 +137,8 @@ def test_the_wide_table_has_sets_down_and_gives_every_run_a_cell(grid):
 def test_a_narrow_terminal_gets_lines_that_fit(grid, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     for wide in (False, True):
-        assert max(map(len, mp.compare(grid).to_text(wide=wide).splitlines())) <= 80
+        _headline, *tables, _notes = mp.compare(grid).to_text(wide=wide).split("\n\n")
+        assert max(len(line) for table in tables for line in table.splitlines()) <= 80
 
 
 def test_names_stay_text_in_every_format():
@@ -148,7 +150,9 @@ def test_names_stay_text_in_every_format():
     assert list(read_csv("wide.csv")[0])[2].startswith("'=")
     for wide in (False, True):
         assert r"\| \<b\>x\</b\> \*y\* \\input{z} \$5\_a\$ \[1\]" in comparison.to_markdown(wide=wide)
-        assert r"\textbackslash{}input\{z\} \$5\_a\$ {[}1{]}" in comparison.to_latex(wide=wide)
+        assert r"\textbackslash{}input\{z\} \$5\_a\$ {[}1{]}" in comparison.to_latex(wide=wide).replace(
+            r"\allowbreak{}", ""
+        )
         assert "\x1b" not in comparison.to_text(wide=wide)
     assert "<b>" not in comparison._repr_html_()
 

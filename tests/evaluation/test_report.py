@@ -87,8 +87,14 @@ def test_the_ablation_has_every_configuration_and_words_its_gains(server, page):
     questions = [each.copy(question=each.question + ATTACK) for each in bank(20, 100)]
     ablation = mp.ablate(medprompt(), questions, trainset=bank(30), final=True, ks=[], progress=False)
     show(page, ablation)
-    expect(page.locator("#configurations tbody tr")).to_have_count(len(ablation.results))
-    for text in ("against zero-shot.", "significant.", "Eyes-on against eyes-off", "+ shuffled vote", "Position bias"):
+    expect(page.locator("#table tbody tr")).to_have_count(len(ablation.results))
+    for text in (
+        "Against zero-shot, that is",
+        "significant",
+        "Eyes-on against eyes-off",
+        "+ shuffled vote",
+        "Position bias",
+    ):
         expect(page.locator("main")).to_contain_text(text)
     assert_reads_on_a_phone(page)
     assert ATTACK in page.inner_text("#questions") and page.title() != "run" and not page.locator("img").count()
@@ -173,7 +179,7 @@ def test_an_open_question_marks_key_and_answer_and_explains_each_ballot(page):
 def test_pictures_are_embedded_once_and_never_shown_as_text(page):
     show(page, varied())
     source = Path("report.html").read_text(encoding="utf-8")
-    assert (source.count(SCAN), source.count(DEMO_SCAN), source.count("svg+xml")) == (1, 1, 0)
+    assert (source.count(SCAN), source.count(DEMO_SCAN), source.count("PHN2Zy8+")) == (1, 1, 0)
     for picture in opened(page, "scan").locator("img").all():
         expect(picture).to_have_js_property("naturalWidth", 640)
     expect(opened(page, "nested").locator("img")).to_have_count(1)
@@ -239,9 +245,13 @@ def test_a_comparison_has_its_table_chart_and_suspects_and_reads_on_a_phone(page
         for model, right in (("m", 10), ("n", 25), ("o", 25), ("p", 11))
     }
     show(page, mp.compare(runs))
-    expect(page.locator(".runs tbody tr")).to_have_count(8)
-    expect(page.locator(".runs tbody tr").nth(1)).to_contain_text("The gain is significant.")
-    expect(page.locator(".runs tbody tr").nth(3)).to_contain_text("That is not significant.")
+    expect(page.locator("section:has(> h2:text('Results')) tbody tr")).to_have_count(8)
+    expect(page.locator("section:has(> h2:text('Results')) tbody tr").nth(1)).to_contain_text(
+        "that is a significant gain."
+    )
+    expect(page.locator("section:has(> h2:text('Results')) tbody tr").nth(3)).to_contain_text(
+        "that is not significant."
+    )
     expect(page.locator("svg.wide")).to_contain_text("$a long name$ <b>n</b>")
     expect(page.locator("#suspects > details")).to_have_count(10)
     assert_reads_on_a_phone(page)

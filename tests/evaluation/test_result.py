@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -47,7 +48,7 @@ def test_an_ablation_loads_as_its_whole_program_and_its_total_is_what_was_paid(s
     total = ablation.summary.cost.total
     assert (total.calls, total.dollars) == (len(server.calls), pytest.approx(ablation.spent.dollars))
     assert json.loads(Path("run/summary.json").read_text())["kind"] == "ablation"
-    assert "+ shuffled vote" in [each.get_text() for each in ablation.plot().axes[0].texts]
+    assert "+ shuffled vote" in [text.get_text() for text in ablation.plot().legends[0].texts]
     ablation.to_pandas().to_parquet("ablation.parquet")
     assert pd.read_parquet("ablation.parquet").equals(ablation.to_pandas())
 
@@ -85,7 +86,7 @@ def test_whole_tallies_keep_their_names_even_as_floats():
 def test_cost_by_model():
     result = varied(2)
     assert result.cost_by_model == {"cheap": CHEAP + CHEAP, "strong": STRONG + STRONG}
-    assert "  strong: 2 calls" in str(result)
+    assert re.search(r"strong +2 +600 +0 +1,800 +\$0.008\n", str(result))
 
 
 def test_a_run_writes_its_suspect_keys_only_if_it_has_any(server):

@@ -13,7 +13,9 @@ const MEANINGS = {
   refused: "A provider may refuse a question as too long, or by its filter.",
   "suspect key": "A key is suspect when most of the vote went to one other answer.",
 };
-const folded = (text) => text.normalize("NFKD").replace(/[\u0300-\u036f]/g, "").toLowerCase();
+const folded = (text) => text.normalize("NFKD").replace(/[\u0300-\u036f]/g, "").replace(/[‘’ʼ′]/g, "'").replace(/[“”]/g, '"').toLowerCase();
+const placeOf = (question) => question.row ?? question.number;
+const soughtRow = (text) => Number(text.match(/^\s*(?:row|no\.?|#)?\s*(\d+)\s*$/i)?.[1]);
 const inOrder = (values) => [...new Set(values)].sort(new Intl.Collator("en", { numeric: true }).compare);
 
 // Values are given by their place in the list, since a form would tidy the spaces and line breaks in a user's text.
@@ -84,7 +86,15 @@ const choices = [
   data.columns.map((name, at) => filterBy(`column.${name}`, name, (question) => question.columns[at])),
 ].flat(2);
 const marks = inOrder(data.questions.flatMap((question) => question.marks)).map(markFilter);
-const filters = [wordFilter("search", "Search", searchable, byId("search")), ...choices, ...marks];
+const byWords = wordFilter("search", "Search", searchable, byId("search"));
+const search = {
+  ...byWords,
+  test(value) {
+    const [row, hasWords] = [soughtRow(value), byWords.test(value)];
+    return (question) => placeOf(question) === row || hasWords(question);
+  },
+};
+const filters = [search, ...choices, ...marks];
 const activeFilters = () => filters.filter((filter) => filter.get());
 
 byId("choices").append(...choices.map((filter) => filter.control));

@@ -18,12 +18,6 @@ if (headings.length > 3) {
   document.querySelector("nav").append(...buttons);
 }
 
-// On a phone a wide table becomes a list, in which each cell needs its heading beside it.
-for (const table of document.querySelectorAll("table.stacks")) {
-  const names = [...table.tHead.rows[0].cells].map((cell) => cell.textContent);
-  for (const cell of table.querySelectorAll("td")) cell.dataset.name = names[cell.cellIndex];
-}
-
 // Calls `prepare` before printing, and what that returns afterwards.
 function whilePrinting(prepare) {
   let undo = null;

@@ -1,4 +1,4 @@
-// Drawing one question, with its ballots and demos.
+// Drawing one question, with its ballots and demos, and the list of suspect keys.
 const data = JSON.parse(document.getElementById("data").textContent);
 
 const BALLOT_NOTES = {
@@ -18,11 +18,14 @@ const sentences = (className, ...parts) => parts.some(Boolean) && element("p", {
 const titleOf = (item) => item.title ?? ((item.before?.find((field) => field.name === "question") ?? item.before?.[0])?.text || "(picture)");
 
 function pictures(part) {
-  return (part.pictures ?? []).map((number) =>
-    number === null
-      ? element("span", { className: "aside" }, "This picture is not a PNG, JPEG, GIF or WebP, so it is not shown.")
-      : element("img", { src: data.pictures[number], alt: "A picture that belongs to the question" }),
-  );
+  return (part.pictures ?? []).map((number) => {
+    const { source, reduced } = data.pictures[number];
+    if (!source) return element("span", { className: "aside" }, "This picture is not a PNG, JPEG, GIF or WebP, so it is not shown.");
+    return [
+      element("img", { src: source, alt: "A picture that belongs to the question" }),
+      reduced && element("span", { className: "aside" }, "This copy is reduced. The model was sent the original."),
+    ];
+  });
 }
 
 function fields(parts = []) {
@@ -83,7 +86,7 @@ function ballotCard(ballot, at, all, unfolded) {
     data.panel && ballot.model,
     all.some((each) => each.weight !== 1) && `weight ${+ballot.weight.toPrecision(3)}`,
     ballot.tokens && `${ballot.tokens.toLocaleString("en")} output token${ballot.tokens > 1 ? "s" : ""}`,
-    ballot.dollars && `$${ballot.dollars.toLocaleString("en", { maximumSignificantDigits: 2 })}`,
+    ballot.price,
   ].filter(Boolean);
   return element(
     "div",
@@ -166,3 +169,23 @@ function summaryLine(item, ...start) {
     element("span", { className: "brief" }, brief.filter(Boolean).join(" · ")),
   );
 }
+
+// A suspect key, with the reasoning of a ballot that voted against it. Its question is on this page, or on its run's.
+function suspectRow(suspect, at) {
+  const { ballot, key, answer, evidence } = suspect;
+  const summary = summaryLine(suspect, element("span", { className: "tag outcome" }, `Suspect ${at + 1}`));
+  summary.append(element("span", { className: "evidence" }, `${suspect.where} · ${evidence}`));
+  const href = `${suspect.page}#${new URLSearchParams({ open: suspect.id })}`;
+  const reasoning = [element("p", {}, element("b", {}, `A reply from ${suspect.model}`)), replyOf(ballot, false)];
+  const inside = element(
+    "div",
+    { className: "body" },
+    content(suspect),
+    sentences("text", `The key is ${key}, but ${answer} was chosen by ${evidence}.`),
+    (ballot.reply || ballot.thinking) && element("div", { className: "card" }, reasoning),
+    (suspect.page || data.questions.length) && element("a", { href, className: "save" }, "Open the question, with all its ballots"),
+  );
+  return element("details", { className: "question suspect" }, summary, inside);
+}
+
+byId("suspects")?.append(...data.suspects.map(suspectRow));

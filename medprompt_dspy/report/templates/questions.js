@@ -41,6 +41,9 @@ function matchesInWords() {
 function refresh(atLeast = PAGE) {
   const tests = activeFilters().map((filter) => filter.test(filter.get()));
   matches = data.questions.filter((question) => tests.every((test) => test(question)));
+  // A row that is sought by its number comes before those that only mention that number.
+  const sought = soughtRow(byId("search").value);
+  if (sought) matches.sort((one, other) => (placeOf(other) === sought) - (placeOf(one) === sought));
   const places = new Map(matches.map((question, at) => [question.id, at]));
   for (const id of opened) if (!places.has(id)) opened.delete(id);
   byId("matches").textContent = matchesInWords();
@@ -60,8 +63,8 @@ function remember(typedIn = null) {
   lastTypedIn = typedIn;
 }
 
-function restore() {
-  const state = new URLSearchParams(location.hash.slice(1));
+function restore(address = location.hash) {
+  const state = new URLSearchParams(address.slice(1));
   const focused = document.activeElement.closest("#questions > *")?.id;
   const before = new Set(opened);
   for (const filter of filters) filter.set(state.get(filter.name) ?? "");
@@ -129,6 +132,15 @@ byId("clear").addEventListener("click", () => {
 byId("more").addEventListener("click", () => show(list.childElementCount + PAGE)[0].firstChild.focus());
 byId("export").addEventListener("click", exportCsv);
 byId("print-whole").checked = data.questions.length <= PRINTED_WHOLE_UP_TO;
-addEventListener("popstate", restore);
+addEventListener("popstate", () => restore());
+// Following such a link would take a notebook's frame away from the page.
+for (const link of document.querySelectorAll("#suspects a[href^='#']")) {
+  link.addEventListener("click", (event) => {
+    event.preventDefault();
+    opened.clear();
+    restore(link.getAttribute("href"));
+    remember();
+  });
+}
 restore();
 if (activeFilters().length && !opened.size) byId("filters").scrollIntoView();

@@ -1,58 +1,74 @@
 """The list of questions, as the data from which the page's script draws it."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from medprompt_dspy.answers.options import LETTERS, POSITIONS, options_in
 from medprompt_dspy.report.pictures import Gallery, text_of, title_of, without_pictures
+from medprompt_dspy.report.wording import tally_text
 from medprompt_dspy.runs.records import Record
-from medprompt_dspy.studies.summary import tally_text, vote_strengths
-from medprompt_dspy.studies.suspects import Suspect, SuspectKeys
 from medprompt_dspy.support.digests import jsonable
-from medprompt_dspy.support.text import shorten
+from medprompt_dspy.support.text import dollars, shorten
 from medprompt_dspy.voting.ballot import Ballot
 
-_SUSPECTS_SHOWN = 20
 _REPLY_CHARS = 8_000
 _BALLOT_MARKS = ("spoiled", "retried", "asked", "forced", "truncated")
 
 
-def listing(records: Sequence[Record], demos: Mapping[str, Any], suspects: SuspectKeys) -> dict[str, Any]:
+class QuestionList(NamedTuple):
+    """A run's records, with its `demos` in full, the records by the strength of their votes, and the suspects' ids."""
+
+    records: Sequence[Record] = ()
+    demos: Mapping[str, Any] = {}
+    strengths: Mapping[str, Sequence[Record]] = {}
+    doubted: Collection[str] = ()
+
+
+class Doubt(NamedTuple):
+    """A suspect key, with a `ballot` against it. `run` is the folder of another page that has the question."""
+
+    record: Record
+    ballot: Ballot
+    model: str
+    where: str
+    described: Mapping[str, str]
+    run: Path | None
+
+
+def listing(
+    questions: QuestionList | None, doubts: Sequence[Doubt], link: Callable[[Path | None], str]
+) -> dict[str, Any]:
     """Each demo and each picture appears once, however many questions use it. Empty values are left out."""
-    gallery = Gallery()
-    columns = list(dict.fromkeys(name for record in records for name in record.columns))
-    strengths = vote_strengths(records)
-    strength_of = {id(record): name for name, members in strengths.items() for record in members}
-    questions: list[dict[str, Any]] = [
-        _question(each, columns, gallery) | {"strength": strength_of.get(id(each), "")} for each in records
-    ]
-    doubted = {suspect.record.id for suspect in suspects}
-    for record, question in zip(records, questions, strict=True):
-        question["marks"] += ["suspect key"] * (record.id in doubted)
-    shown = dict.fromkeys(demo["id"] for record in records for demo in record.demos)
-    whole = {
+    records, demos, strengths, doubted = questions or QuestionList()
+    used = dict.fromkeys(demo["id"] for record in records for demo in record.demos if demos.get(demo["id"]))
+    inputs = (record.inputs for record in chain(records, (doubt.record for doubt in doubts)))
+    gallery = Gallery(chain(inputs, (jsonable(dict(demo)) for key in used for demo in demos[key].values())))
+    whole_demos = {
         key: [{"predictor": name, **_content(jsonable(dict(demo)), gallery)} for name, demo in demos[key].items()]
-        for key in shown
-        if demos.get(key)
+        for key in used
     }
-    for demo in (demo for question in questions for demo in question.get("demos", ())):
-        if demo["id"] in whole:
-            del demo["text"]
+    columns = list(dict.fromkeys(name for record in records for name in record.columns))
+    strength_of = {record.key: name for name, members in strengths.items() for record in members}
+    rows = []
+    for record in records:
+        row = _question(record, columns, gallery, record.id in doubted) | {"strength": strength_of.get(record.key, "")}
+        for demo in row.get("demos", ()):
+            if demo["id"] in whole_demos:
+                del demo["text"]
+        rows.append(row)
     return {
-        "questions": questions,
+        "questions": rows,
         "columns": columns,
         "strengths": list(strengths),
-        "demos": whole,
+        "demos": whole_demos,
         "repeats": any(record.repeat for record in records),
         "panel": len({ballot.model for record in records for ballot in record.ballots} - {None}) > 1,
-        **suspect_listing(suspects, gallery),
+        "suspects": [_suspect(doubt, gallery) | {"page": link(doubt.run)} for doubt in doubts],
+        "letters": LETTERS,
+        "pictures": gallery.pictures,
     }
-
-
-def suspect_listing(suspects: SuspectKeys, gallery: Gallery) -> dict[str, Any]:
-    """The strongest suspects, with the letters and pictures that the whole page needs."""
-    strongest = [_suspect(each, suspects.where(each), gallery) for each in suspects[:_SUSPECTS_SHOWN]]
-    return {"suspects": strongest, "letters": LETTERS, "pictures": list(gallery.numbers)}
 
 
 def _content(values: Mapping[str, Any], gallery: Gallery) -> dict[str, Any]:
@@ -80,10 +96,10 @@ def selects_several(record: Record) -> bool:
 def _letters_of(value: Any, options: int) -> list[str]:
     """The letters that a key, an answer or a vote names, or none if it is some other value."""
     values = value if isinstance(value, list) else [value]
-    return values if all(isinstance(each, str) and POSITIONS.get(each, options) < options for each in values) else []
+    return values if all(isinstance(item, str) and POSITIONS.get(item, options) < options for item in values) else []
 
 
-def _question(record: Record, columns: list[str], gallery: Gallery) -> dict[str, Any]:
+def _question(record: Record, columns: list[str], gallery: Gallery, is_doubted: bool) -> dict[str, Any]:
     options = len(options_in(record.inputs) or ())
     marks = {
         "split vote": sum(count >= 0.005 for count in record.tally) > 1 and (record.margin or 0) < 0.95,
@@ -95,9 +111,9 @@ def _question(record: Record, columns: list[str], gallery: Gallery) -> dict[str,
         "short of demos": record.short_of_demos,
         "abstained": record.abstained,
         "refused": record.refused,
+        "suspect key": is_doubted,
     }
     return {
-        "id": f"{record.id}.{record.repeat}" if record.repeat else record.id,
         "repeat": record.repeat,
         "outcome": _outcome(record),
         "score": record.score,
@@ -120,14 +136,13 @@ def _question(record: Record, columns: list[str], gallery: Gallery) -> dict[str,
     }
 
 
-def _suspect(suspect: Suspect, where: str, gallery: Gallery) -> dict[str, Any]:
+def _suspect(doubt: Doubt, gallery: Gallery) -> dict[str, Any]:
     return {
-        "id": suspect.record.id,
-        "where": where,
-        "evidence": suspect.evidence,
-        "model": suspect.model,
-        "ballot": _ballot(suspect.ballot, len(options_in(suspect.record.inputs) or ())),
-        **_asked(suspect.record, suspect.answer, gallery),
+        "where": doubt.where,
+        "evidence": doubt.described["Strength"],
+        "model": doubt.model,
+        "ballot": _ballot(doubt.ballot, len(options_in(doubt.record.inputs) or ())),
+        **_asked(doubt.record, doubt.ballot.vote, gallery),
     }
 
 
@@ -135,6 +150,7 @@ def _asked(record: Record, answer: Any, gallery: Gallery) -> dict[str, Any]:
     """The question itself, with its key and an answer."""
     options, title = len(options_in(record.inputs) or ()), title_of(record.inputs)
     return {
+        "id": f"{record.id}.{record.repeat}" if record.repeat else record.id,
         "row": record.row,
         "key": _value_text(record.label),
         "answer": _value_text(answer),
@@ -154,7 +170,7 @@ def _outcome(record: Record) -> str:
 
 
 def _ballot(ballot: Ballot, options: int) -> dict[str, Any]:
-    likeliest = sorted((ballot.probabilities or {}).items(), key=lambda each: -each[1])
+    likeliest = sorted((ballot.probabilities or {}).items(), key=lambda pair: -pair[1])
     return {"weight": ballot.weight} | _filled(
         vote=_value_text(ballot.vote),
         letters=_letters_of(ballot.vote, options),
@@ -163,7 +179,7 @@ def _ballot(ballot: Ballot, options: int) -> dict[str, Any]:
         model=ballot.model,
         probabilities=[(letter, round(share, 6)) for letter, share in likeliest[:8]],
         tokens=ballot.usage.output_tokens,
-        dollars=ballot.usage.dollars,
+        price=ballot.usage.dollars and dollars(ballot.usage.dollars),
         reply=_abridged(ballot.reply),
         thinking=_abridged(ballot.thinking),
     )
