@@ -56,7 +56,7 @@ class Roster:
         _require_prices([*distinct, teacher])
         _require_one_winner(self.program)
         if trainset is not None:
-            self.program = Training(teacher=None if trainset is None else teacher).stocked(
+            self.program = Training(teacher=teacher).stocked(
                 self.program, trainset, metric
             )
         elif not all(pool.entries for pool in pools_in(self.program)):
