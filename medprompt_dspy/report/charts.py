@@ -119,7 +119,7 @@ def accuracy_against_cost(panels: Sequence[Panel], unit: str, cost_text: Callabl
         down = math.ceil(len(panels) / across)
         names = dict.fromkeys(point.name for panel in panels for point in panel.points if not point.minor)
         looks = dict(zip(names, zip(cycle(_COLOURS), cycle(_MARKERS)), strict=False))
-        legend = {}
+        legend: dict[str, Any] = {}
         for place, panel in enumerate(panels):
             axes = figure.add_subplot(down, across, place + 1)
             axes.set_title(_wrapped(panel.title, width / across - 0.8))
@@ -131,7 +131,7 @@ def accuracy_against_cost(panels: Sequence[Panel], unit: str, cost_text: Callabl
         labels = [_wrapped(name, width - 0.6) for name in legend]
         longest = max(len(line) for label in labels for line in label.split("\n"))
         columns = max(1, int(width / (longest / _LETTERS_AN_INCH + 0.6)))
-        key = figure.legend(legend.values(), labels, loc="outside lower left", ncols=columns)
+        key = figure.legend(list(legend.values()), labels, loc="outside lower left", ncols=columns)
         height = 3.4 if len(panels) == 1 else 2.3
         figure.set_figheight(down * height + key.get_window_extent().height / figure.dpi)
 

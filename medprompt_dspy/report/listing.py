@@ -52,6 +52,7 @@ def listing(
     columns = list(dict.fromkeys(name for record in records for name in record.columns))
     strength_of = {record.key: name for name, members in strengths.items() for record in members}
     rows = []
+    row: dict[str, Any]
     for record in records:
         row = _question(record, columns, gallery, record.id in doubted) | {"strength": strength_of.get(record.key, "")}
         for demo in row.get("demos", ()):

@@ -5,7 +5,7 @@ import re
 from base64 import b64decode, b64encode
 from collections.abc import Iterable, Mapping
 from hashlib import sha256
-from typing import Any
+from typing import Any, ClassVar
 
 from medprompt_dspy.answers.identity import as_text, headline
 from medprompt_dspy.support.pictures import DATA_URI
@@ -14,17 +14,23 @@ from medprompt_dspy.support.text import map_texts
 _SAFE = re.compile(r"data:image/(?:png|jpe?g|gif|webp);base64,[A-Za-z0-9+/=\s]+")  # An SVG could hold a script.
 _WITHIN_TEXT = re.compile(r"data:image/[\w.+-]+;base64,[A-Za-z0-9+/=]*")
 _STAND_IN = "(picture)"
-_ALL_PICTURES, _LEAST_EACH = 10_000_000, 8_000  # Characters of a page.
+_ALL_PICTURES, _LEAST_EACH = 10_000_000, 8_192  # Characters of a page.
 _WIDEST = 1_200  # Pixels.
+_Copies = dict[tuple[bytes, int], str | None]  # Reduced pictures, by the original's digest and their room.
 
 
 class Gallery:
     """A page's pictures, each kept once. They share a fixed room, and one that needs more than its share is reduced."""
 
+    _latest: ClassVar[_Copies] = {}  # The runs of a grid or an ablation mostly have the same pictures.
+
     def __init__(self, values: Iterable[Any]) -> None:
         count = len({hash(address) for value in values for address in _addresses(value)})
-        self._room = max(_LEAST_EACH, _ALL_PICTURES // max(1, count))
+        share = max(_LEAST_EACH, _ALL_PICTURES // max(1, count))
+        self._room = 2 ** (share.bit_length() - 1)  # So that a few more pictures seldom change it.
         self._numbers: dict[bytes, int] = {}
+        self._copies: _Copies = {}
+        self._earlier, Gallery._latest = Gallery._latest, self._copies
         self.pictures: list[dict[str, Any]] = []
 
     def add(self, value: Any) -> list[int]:
@@ -32,14 +38,14 @@ class Gallery:
         return [self._number(address) for address in _addresses(value)]
 
     def _number(self, address: str) -> int:
-        number = self._numbers.setdefault(sha256(address.encode()).digest(), len(self.pictures))
-        if number == len(self.pictures):
-            is_large = len(address) > self._room
-            source = address if _SAFE.fullmatch(address) else None
-            if source and is_large:
-                source = _reduced(source, self._room)
+        digest = sha256(address.encode()).digest()
+        if digest not in self._numbers:
+            self._numbers[digest] = len(self.pictures)
+            source, key = address if _SAFE.fullmatch(address) else None, (digest, self._room)
+            if is_large := source is not None and len(address) > self._room:
+                source = self._copies[key] = self._earlier.get(key) or _reduced(address, self._room)
             self.pictures.append({"source": source, "reduced": is_large})
-        return number
+        return self._numbers[digest]
 
 
 def _reduced(address: str, room: int) -> str | None:

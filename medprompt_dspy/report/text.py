@@ -48,7 +48,8 @@ def _header(table: DataTable) -> list[Sequence[str]]:
 
 def _texts(row: Sequence[DataCell]) -> list[str]:
     name, *figures = row
-    return [f"{name} [{name.aside}]" if name.aside else str(name), *map(str, figures)]
+    label = f"of which {name}" if name.tone == "part" else str(name)
+    return [f"{label} [{name.aside}]" if name.aside else label, *map(str, figures)]
 
 
 def _aligned(lines: Sequence[Sequence[str]]) -> list[str]:

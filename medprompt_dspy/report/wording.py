@@ -9,8 +9,8 @@ SIGNIFICANCE = (
 )
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+def counted(number: float, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,.12g} {noun}s"
 
 
 def day(date: str | None) -> str:

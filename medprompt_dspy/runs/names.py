@@ -42,14 +42,15 @@ def _votes_text(voting: Settings) -> str:
 def model_of(settings: Settings, among: Sequence[Settings] | None = None) -> str:
     """The run's models, each with the options and the server that set it apart `among` these runs' models.
 
-    With none to compare it with, all its options are given.
+    By default all its options are given, and among no runs, only its name.
     """
     rivals = None if among is None else [model for run in among for model in _models(run)]
     return " + ".join(dict.fromkeys(_model_text(model, rivals) for model in _models(settings))) or "no model"
 
 
 def models_apart(runs: Sequence[Settings]) -> list[str]:
-    return [model_of(settings, runs) for settings in runs]
+    """Each run's model, with only what tells it from others of the same name."""
+    return [model_of(run, [other for other in runs if model_of(other, ()) == model_of(run, ())]) for run in runs]
 
 
 def _models(settings: Settings) -> list[Settings]:

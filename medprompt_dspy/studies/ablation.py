@@ -279,7 +279,8 @@ class Ablation(Viewable):
             if name not in steps
         ]
         line = list(steps.values())
-        panel = charts.Panel([*line, *others], line=line, level=self.control and ("control", self.control.accuracy))
+        control = ("control", self.control.accuracy) if self.control else None
+        panel = charts.Panel([*line, *others], line=line, level=control)
         caption = (
             "The line joins the ladder's steps, and the upright bars are their 95% intervals. Costs are for answering, "
             "without the writing of demos."

@@ -128,6 +128,7 @@ class Evaluation(Viewable):
             date=summary["date"],
             versions=summary["versions"],
             folder=folder.path,
+            written={name: folder.path / name for name in folder.published},
         )
         # The records may have been scored again since the summary.
         has_columns = all(each.columns for each in records)

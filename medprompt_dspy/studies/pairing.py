@@ -18,7 +18,6 @@ from medprompt_dspy.runs.names import (
     data_of,
     method_of,
     model_of,
-    models_apart,
     numbered,
 )
 from medprompt_dspy.runs.statistics import Difference, Estimate, holm
@@ -133,8 +132,8 @@ class Row:
 
 
 def rows_of(named: list[NamedRun], baseline: Baseline | Sequence[Baseline] | None) -> list[Row]:
-    models = models_apart([run.result.settings for run in named])
-    entrants = [_Entrant(run, model) for run, model in zip(named, models, strict=True)]
+    settings = [run.result.settings for run in named]
+    entrants = [_Entrant(run, model_of(run.result.settings, settings)) for run in named]
     wanted = [] if baseline is None else baseline if isinstance(baseline, list | tuple) else [baseline]
     chosen = [entrant for choice in wanted for entrant in _picked(entrants, choice)]
     sets = _by_test_set(entrants)

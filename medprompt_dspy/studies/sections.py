@@ -91,7 +91,7 @@ def _cautions(summary: Summary) -> Iterator[str]:
             f"Their standard deviation is {repeats.standard_deviation * 100:.1f} points."
         )
     if summary.unanswered:
-        yield f"{counted(summary.unanswered, 'question')} got no readable answer, and scored zero."
+        yield f"{counted(summary.unanswered, 'question')} got no readable answer or met a refusal, and scored zero."
     for question in summary.refused[:_NAMED]:
         yield f"Refused by the provider, and scored zero: {shorten(question, 100)}"
     if copies := summary.near_copies:

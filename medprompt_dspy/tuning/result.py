@@ -258,7 +258,7 @@ class Tuning(Viewable):
         return files_of(view) | files_for_papers(view)
 
     def view(self) -> View:
-        goal = f"The cheapest plan that loses at most {100 * self.tolerance:g} of 100 points"
+        goal = f"The cheapest plan that loses at most {counted(100 * self.tolerance, 'percentage point')}"
         if self.cost_per_question is not None:
             goal = f"The most accurate plan within {_UNIT.words(1000 * self.cost_per_question)}"
         sample = (

@@ -1,6 +1,7 @@
 """The pages, in a real browser."""
 
 import csv
+import re
 import shutil
 import subprocess
 from dataclasses import replace
@@ -12,7 +13,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import medprompt_dspy as mp
-from tests.evaluation.runs import OLD_RUN, run
+from tests.evaluation.runs import OLD_RUN, large_grid, run, stored
 from tests.evaluation.varied import ATTACK, DEMO_SCAN, SCAN, varied
 from tests.simulated import bank, biased, compiled, medprompt, write_bank
 
@@ -114,6 +115,47 @@ def test_filters_combine_and_search_takes_words_in_any_order(page):
     assert listed(page) == ["q17"]
     page.fill("#search", "tired nowhere")
     expect(page.locator("#matches")).to_have_text("None of the 65 questions match.")
+
+
+def test_search_takes_either_apostrophe_and_finds_a_row_by_its_number(page):
+    result = run("A" * 20)
+    result.records[0].inputs["question"], result.records[1].inputs["question"] = "Crohn’s disease", "Crohn's sign"
+    show(page, result)
+    for words in ("crohn's", "crohn’s"):
+        page.fill("#search", words)
+        assert listed(page) == ["q0", "q1"]
+    for words, found in (("row 14", ["q12"]), ("20", ["q18"]), ("14", ["q12", "q14"])):
+        page.fill("#search", words)
+        assert listed(page) == found
+
+
+def test_a_closed_suspect_shows_its_file_and_votes_and_leads_to_its_question(page):
+    result = stored(run("A" * 60 + "B"), "my runs/#1")
+    mp.compare("my runs").write("table")
+    for folder in (result.folder, Path("table")):
+        page.goto((folder / "report.html").resolve().as_uri())
+        expect(page.locator("#suspects summary")).to_contain_text("bank.csv, row 62 · the only vote; the key got none")
+        page.click("#suspects summary")
+        page.click("#suspects a")
+        expect(page.locator("#q-q60 .options")).to_be_in_viewport()
+    page.goto(Path("table/report.html").resolve().as_uri())
+    with page.expect_download() as download:
+        page.click("figure .save")
+    assert download.value.path().read_bytes() == Path("table/chart.svg").read_bytes()
+    page.click("tbody th a")
+    expect(page.locator(".kind")).to_have_text("Evaluation")
+
+
+@pytest.mark.skipif(not shutil.which("pdftotext"), reason="needs pdftotext")
+def test_a_grid_of_nine_sets_and_four_models_prints_whole(page):
+    comparison = large_grid()
+    show(page, comparison)
+    page.pdf(path="report.pdf", format="A4")
+    text = subprocess.run(["pdftotext", "report.pdf", "-"], capture_output=True, text=True, check=True).stdout
+    overview = text.partition("Accuracy on each test set")[2].partition("Accuracy against cost")[0]
+    assert sorted(re.findall(r"\d+\.\d%", overview)) == sorted(f"{row.result.accuracy:.1%}" for row in comparison.rows)
+    assert text.count("$10.00") >= len(comparison.rows)
+    assert_reads_on_a_phone(page)
 
 
 def test_the_address_restores_the_view_and_back_undoes_each_step(page):

@@ -41,6 +41,13 @@ def test_the_paired_test_is_mcnemars_and_the_interval_agrees_with_it():
         assert (change.p_value < 0.05) == (not change.low <= 0 <= change.high)
 
 
+def test_the_paired_interval_is_that_of_gaffkes_random_weights():
+    signs = np.array([1] * 13 + [-1] * 4 + [0] * 33)
+    weights, change = np.random.default_rng(0).dirichlet(np.ones(51), 100_000), paired(signs, range(50))
+    assert change.low == pytest.approx(np.quantile(weights @ [*signs, -1], 0.025), abs=0.002)
+    assert change.high == pytest.approx(np.quantile(weights @ [*signs, 1], 0.975), abs=0.002)
+
+
 def test_two_groups_prove_nothing_and_many_do():
     assert paired([1] * 100, [0, 1] * 50).p_value == pytest.approx(0.5)
     assert paired([1, 0] * 50, np.repeat(range(50), 2)).p_value < 1e-6

@@ -20,7 +20,7 @@ const titleOf = (item) => item.title ?? ((item.before?.find((field) => field.nam
 function pictures(part) {
   return (part.pictures ?? []).map((number) => {
     const { source, reduced } = data.pictures[number];
-    if (!source) return element("span", { className: "aside" }, "This picture is not a PNG, JPEG, GIF or WebP, so it is not shown.");
+    if (!source) return element("span", { className: "aside" }, "This picture is not a readable PNG, JPEG, GIF or WebP, so it is not shown.");
     return [
       element("img", { src: source, alt: "A picture that belongs to the question" }),
       reduced && element("span", { className: "aside" }, "This copy is reduced. The model was sent the original."),
