@@ -115,7 +115,7 @@ def test_published_scores_stand_only_beside_whole_set_runs(python, data, server,
 def test_the_out_of_domain_table(python, data):
     printed = python("-m", "evals.out_of_domain", "--model", MODEL, "--data-dir", ".", "--final")
     table = mp.compare("runs/paper/out-of-domain").to_pandas(wide=True)
-    assert printed.count("Test set: ") == 6 and table.shape == (6, 2) and (table == 1).all(axis=None)
+    assert printed.count("Difference in points") == 6 and table.shape == (6, 2) and (table == 1).all(axis=None)
 
 
 @pytest.mark.real

@@ -58,7 +58,7 @@ def test_eval_compiles_only_what_it_needs_and_exits_non_zero_on_errors(cli, serv
     server.model = fails_on_one
     assert "Unfinished: 1 error among" in cli(*line, status=1).stdout
     server.model = knows
-    assert "topic = heart" in cli(*line).stdout
+    assert "\n  heart " in cli(*line).stdout.partition("Accuracy by topic")[2]
     result = mp.Evaluation.load("run")
     assert (result.accuracy, result.questions) == (1, 15) and result.compile_cost.calls <= 75
 
@@ -67,7 +67,8 @@ def test_ablate_and_leave_one_out(cli):
     printed = cli(
         "ablate", "train.jsonl", "--leave-one-out", "--group", "topic", "--limit", 5, "--sweep-k", "2", "--out", "run"
     ).stdout
-    assert "+ shuffled vote" in printed and "k=2, votes=3" in printed
+    _title, heading, first, *_ = printed.partition("other demos and votes")[2].splitlines()
+    assert "+ shuffled vote" in printed and "3 votes" in heading and first.startswith("  2 demos ")
 
 
 @pytest.mark.parametrize(

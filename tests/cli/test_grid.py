@@ -56,7 +56,8 @@ def test_a_single_run_is_never_moved_and_a_grid_beside_it_pays_for_nothing_twice
     line = ("--train", "train.jsonl", "--out", "grid")
     finished = cli("eval", "one.jsonl", *line, "--model", NANO)
     assert {call.body["model"] for call in server.calls} == {"gpt-4.1-nano"}
-    assert "Holm" in finished.stdout and finished.stderr.count("  0%|          | 0/8 [00:00<?, ?q/s]") == 1
+    assert "Difference in points" in finished.stdout
+    assert finished.stderr.count("  0%|          | 0/8 [00:00<?, ?q/s]") == 1
     cli("eval", "two.jsonl", *line)
     assert folders() == [f"{each}/medprompt" for each in ("one/gpt-4.1-mini", "one/gpt-4.1-nano", "two/gpt-4.1-mini")]
     with Path("grid/table.csv").open(encoding="utf-8-sig") as file:
@@ -138,7 +139,7 @@ def test_a_question_that_fails_is_named_and_the_rest_finish(cli, server):
 
     server.model = fails_on_one
     finished = cli("eval", "one.jsonl", "two.jsonl", "--k", 0, "--out", "grid", status=1)
-    assert "unfinished" in finished.stdout and "100.0" in finished.stdout
+    assert "Unfinished" in finished.stdout and "100.0" in finished.stdout
     assert "grid/one/gpt-4.1-mini" in finished.stderr.splitlines()[-1] and "Unlucky" in finished.stderr
 
 
