@@ -42,7 +42,7 @@ class Job:
         out: The folder for its records, if any.
         label: What the progress bar says meanwhile.
         name: What an error calls it, among several jobs.
-        watch: Is shown each answer, of which only the record is otherwise kept.
+        watch: Is shown each answer, on the thread that got it. Only the record is otherwise kept.
     """
 
     program: dspy.Module

@@ -162,12 +162,10 @@ class _Sitting:
         tasks = [task for task in finished if had_every_reply[task.key] is not None or not may_stand]
         return sorted(tasks, key=lambda task: not had_every_reply[task.key])
 
-    def keep(self, answer: Answer) -> None:
-        if self.folder and answer.record.key not in self.records:
-            self.folder.append(answer.record)
-        self.records[answer.record.key] = answer.record
-        if self.job.watch:
-            self.job.watch(answer)
+    def keep(self, record: Record) -> None:
+        if self.folder and record.key not in self.records:
+            self.folder.append(record)
+        self.records[record.key] = record
 
     def finished(self, spent: Usage) -> Finished:
         return Finished(self.job, [self.records[task.key] for task in self.tasks], self.folder, spent)
@@ -209,7 +207,10 @@ def _answer(tasks: Sequence[_Task], run: Run, for_demos: Account) -> None:
         if watch.strayed:
             run.stop(RuntimeError(_STRAYED))
             run.require_running()
-        return Handled(answer, answer.error)
+        if task.sitting.job.watch:
+            task.sitting.job.watch(answer)
+        # A transcript holds whole requests, pictures and all, so none waits in the queue of results.
+        return Handled(answer.record, answer.error)
 
     with spending_as(run):
         for task, outcome in run.map(work, tasks, tasks[0].sitting.job.label):

@@ -57,8 +57,9 @@ def as_data_uri(text: str) -> str:
 
 
 def as_images(value: Any) -> Any:
-    images = [dspy.Image(address) for address in pictures_in(value)]
-    return images if isinstance(value, list | tuple) else next(iter(images), None)
+    if isinstance(value, list | tuple):
+        return [as_images(item) for item in value if pictures_in(item)]
+    return value if isinstance(value, dspy.Image) else next(map(dspy.Image, pictures_in(value)), None)
 
 
 @lru_cache(maxsize=256)
