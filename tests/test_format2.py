@@ -91,7 +91,18 @@ def test_a_grid_is_converted_once_and_loses_nothing(models):
     shutil.copytree(FIXTURES / "grid", "grid")
     assert len(extend(models).rows) == 2 and [lm.engine.calls for lm in models] == [0, 2]
     assert Path("grid/table.earlier.csv").read_bytes() == (FIXTURES / "grid/table.csv").read_bytes()
+    run = "grid/questions/cheap/medprompt"
+    assert Path(run, "records.earlier.jsonl").read_bytes() == (FIXTURES / run / "records.jsonl").read_bytes()
     assert "dear" in Path("grid/table.csv").read_text()
     files = set(Path("grid").rglob("*"))
     extend(models)
     assert set(Path("grid").rglob("*")) == files
+
+
+def test_an_interrupted_grid_resumes_beside_the_users_own_files(models):
+    shutil.copytree(FIXTURES / "grid/questions", "grid/questions")
+    Path("grid/.lock").touch()
+    Path("grid/table.csv").write_text("Mine.")
+    with pytest.warns(UserWarning, match="is yours"):
+        mp.evaluate_grid(medprompt(k=1, votes=1), [bank(1, 100)], models=models[:1], trainset=bank(2), out="grid")
+    assert Path("grid/table.csv").read_text() == "Mine." and not models[0].engine.calls

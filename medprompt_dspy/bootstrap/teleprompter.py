@@ -273,7 +273,7 @@ def _with_entries(pool: Pool, entries: list[Entry], old_pool: Pool) -> Pool:
     """The new pool, with whatever of the old one still holds."""
     earlier, same_recipe = old_pool.tried(), bool(pool.recipe) and old_pool.recipe == pool.recipe
     entries = [_carried_over(entry, earlier.pop(entry.id, None), pool, same_recipe) for entry in entries]
-    entries += [old for old in earlier.values() if old.source in ("user", "edited")]
+    entries += [old for old in earlier.values() if old.source in ("user", "edited") or old.status == "removed"]
     return replace(pool, entries=tuple(entries))
 
 

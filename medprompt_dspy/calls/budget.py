@@ -27,10 +27,10 @@ class Claim(NamedTuple):
 class Account:
     """What some work has spent, and the most that it may."""
 
-    def __init__(self, max_cost: float | None) -> None:
+    def __init__(self, max_cost: float | None, name: str = "a budget") -> None:
         if max_cost is not None and not max_cost >= 0:
             raise ValueError(f"max_cost must be zero or more dollars, not {max_cost!r}.")
-        self.max_cost = max_cost
+        self.max_cost, self.name = max_cost, name
         self.spent = Usage()
         self.held_for_timeouts = 0.0
 
@@ -137,9 +137,11 @@ class Budget:
         account = min(self.accounts, key=lambda account: account.left)
         held = account.held_for_timeouts
         timeouts = f", with ${held:,.4f} more set aside for calls that timed out" if held else ""
+        advice = (
+            "Run it again to go on from here." if account.spent.dollars else "The first call needs a higher max_cost."
+        )
         return BudgetExceededError(
-            f"Stopped at {account.spent.price} of a budget of ${account.max_cost:g}{timeouts}. "
-            "Run it again to go on from here."
+            f"Stopped at {account.spent.price} of {account.name} of ${account.max_cost:g}{timeouts}. {advice}"
         )
 
     def _usual_reply(self, route: Route, request: lm15.Request) -> float:

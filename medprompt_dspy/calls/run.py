@@ -61,7 +61,8 @@ class Run:
         require_count("num_threads", num_threads, 1, MAX_THREADS)
         self.num_threads, self.progress = num_threads, progress
         self.batch = BatchQueue() if batch else None
-        self.memory = Archive({})
+        self.memory = Archive({})  # With the cache off, a run still pays only once for each reply and vector.
+        self.vectors: dict[str, bytes] = {}
         self.checked = WeakSet[dspy.Module]()  # The modules whose calibration holds.
         self.budget = Budget(max_cost)
         self._slots = threading.Semaphore(num_threads)

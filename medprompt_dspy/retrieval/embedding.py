@@ -13,6 +13,7 @@ import dspy
 import numpy as np
 from tqdm import tqdm
 
+from medprompt_dspy.calls.context import RUN
 from medprompt_dspy.calls.replies import unwritable
 from medprompt_dspy.concurrency import on_disk_thread
 from medprompt_dspy.errors import EmbedderError
@@ -107,16 +108,22 @@ class Embedding:
         return np.concatenate(chunks) if chunks else np.zeros((0, 0), np.float32)
 
     def _cached(self, texts: list[str]) -> np.ndarray:
-        folder = cache_folder()
-        if folder is None or not self._is_named:
+        folder, run = cache_folder(), RUN.get()
+        if not self._is_named:
             return self._compute(texts)
-        disk, source = partial(_disk, folder), self._source()
-        keys = [digest(self.name, source, text) for text in texts]
-        stored = on_disk_thread(lambda: [disk().get(key, retry=True) for key in keys])
+        disk, source = folder and partial(_disk, folder), self._source()
+        keys, memory = [digest(self.name, source, text) for text in texts], run.vectors if run else {}
+        stored: list[Any] = (
+            on_disk_thread(lambda: [disk().get(key, retry=True) for key in keys]) if disk else [*map(memory.get, keys)]
+        )
         if missing := [place for place, vector in enumerate(stored) if vector is None]:
             for place, vector in zip(missing, self._compute([texts[place] for place in missing]), strict=True):
                 stored[place] = vector.tobytes()
-            on_disk_thread(_keep, disk, {keys[place]: stored[place] for place in missing})
+            new = {keys[place]: stored[place] for place in missing}
+            if disk:
+                on_disk_thread(_keep, disk, new)
+            else:
+                memory.update(new)
         return np.stack([np.frombuffer(vector, np.float32) for vector in stored])
 
     def _source(self) -> list[Any]:

@@ -231,14 +231,16 @@ def was_final(out: str | Path | None) -> bool:
 
 def holds_results(folder: Path) -> bool:
     """Whether it holds more than a run leaves before its first result."""
-    for entry in folder.glob("[!.]*"):
+    # Demos that took no reply are no result.
+    ignored = (MANIFEST, "demos.json", "pictures") if (folder / MANIFEST).exists() else ()
+    for entry in (entry for entry in folder.glob("[!.]*") if entry.name not in ignored):
         if entry.is_dir():
             if holds_results(entry):
                 return True
         elif entry.name == "settings.json":
             if not formats.stored_settings(folder):
                 return True
-        elif entry.name != MANIFEST and entry.stat().st_size:
+        elif entry.stat().st_size:
             return True
     return False
 
@@ -251,7 +253,7 @@ def _reply_in(line: bytes) -> tuple[str, bytes]:
 def _claim(folder: RunFolder, kind: FolderKind, job: Job | None = None) -> None:
     if folder.kind is None and (held := folder.holds):
         formats.convert(folder, held, job)
-    if folder.kind not in (None, kind):
+    if folder.kind and not holds_results(folder.path):
         folder.discard()  # What a run with no result left.
     folder.claim(kind)
 

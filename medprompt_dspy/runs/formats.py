@@ -20,9 +20,9 @@ from medprompt_dspy.runs.jobs import Job
 from medprompt_dspy.runs.records import RECORD, Record, read_lines, source_columns
 from medprompt_dspy.runs.samples import Item
 from medprompt_dspy.support.files import write_whole
-from medprompt_dspy.support.outputs import FolderKind, OutputFolder
+from medprompt_dspy.support.outputs import FolderKind, OutputFolder, keep_copy
 from medprompt_dspy.support.pictures import pictures_in
-from medprompt_dspy.support.programs import find
+from medprompt_dspy.support.programs import find, users_work_in
 
 _READ_BACK = ("settings.json", "records.jsonl", "replies.jsonl", "demos.json", "shown.json", "summary.json")
 _PUBLISHED = {
@@ -31,7 +31,6 @@ _PUBLISHED = {
     "tuning": ["report.html", "tuning.json", "program.json"],
     "grid": ["report.html", "table.csv", "table.md", "table.tex", "chart.svg", "chart.png"],
 }
-_EDITED_DEMO = re.compile(rb'"source": ?"(?:edited|user)"|"status": ?"removed"')
 _COMPARISON_PAGE = b'<p class="kind">Comparison</p>'
 
 
@@ -48,13 +47,11 @@ def stored_settings(folder: Path) -> dict[str, Any] | None:
 def kind_without_manifest(folder: Path) -> FolderKind | None:
     if stored := stored_settings(folder):
         return "ablation" if "ablation" in stored["settings"] else "tuning" if "tuning" in stored["settings"] else "run"
-    page = folder / "report.html"
-    has_comparison = page.is_file() and _COMPARISON_PAGE in page.read_bytes()
-    runs = {file.parent for file in folder.glob("*/*/*/settings.json") if stored_settings(file.parent)}
-    # A grid that was interrupted has no page yet, and holds nothing but its runs.
-    if runs and (has_comparison or {run.parents[1] for run in runs} == set(folder.glob("[!.]*"))):
+    has_runs = any(stored_settings(file.parent) for file in folder.glob("*/*/*/settings.json"))
+    # A grid that was interrupted has no page yet, but does have its lock.
+    if has_runs and (_has_comparison(folder) or (folder / ".lock").exists()):
         return "grid"
-    return "comparison" if has_comparison else None
+    return "comparison" if _has_comparison(folder) else None
 
 
 def settings_as_today(stored: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
@@ -89,27 +86,33 @@ def shown_in(written_demos: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
 
 def convert(folder: OutputFolder, kind: FolderKind, job: Job | None) -> None:
     """List what an earlier release wrote as ours. Nothing says whether its outputs were edited, so copies are kept."""
-    stored = stored_settings(folder.path)
-    if job and stored and (folder.path / "records.jsonl").exists():
-        _convert_records(folder.path, job, keeps_copy=stored["format"] == 1)
-    for name in _READ_BACK if stored else ():
-        if (folder.path / name).is_file():
-            folder.files[name] = None
-    for name in _PUBLISHED["grid" if kind == "comparison" else kind]:
-        if (file := folder.path / name).is_file() and not _EDITED_DEMO.search(file.read_bytes()):
-            folder.keep_copy(name)
-            folder.published.append(name)
-            folder.files[name] = None
+    stored, records = stored_settings(folder.path), folder.path / "records.jsonl"
+    if stored and stored["format"] == 1 and records.exists() and not records.with_suffix(".format1.jsonl").exists():
+        shutil.copy(records, records.with_suffix(".format1.jsonl"))
+    read_back = [name for name in _READ_BACK if (folder.path / name).is_file()] if stored else []
+    outputs = _PUBLISHED["grid" if kind == "comparison" else kind] if stored or _has_comparison(folder.path) else []
+    folder.published = [name for name in outputs if (folder.path / name).is_file()]
+    if "program.json" in folder.published and users_work_in((folder.path / "program.json").read_bytes()) - {"tuning"}:
+        folder.published.remove("program.json")
+    folder.files = dict.fromkeys(read_back + folder.published)
+    for name in folder.files:
+        is_rewritten = name == "summary.json" or (name == records.name and stored and stored["format"] > 1)
+        if (name in folder.published or is_rewritten) and (folder.path / name).stat().st_size:
+            keep_copy(folder.path / name)
+    if job and stored and records.exists():
+        _convert_records(records, job)
     folder.claim(kind)
     for name in list(folder.files):
         folder.seal(name)
 
 
-def _convert_records(folder: Path, job: Job, *, keeps_copy: bool) -> None:
+def _has_comparison(folder: Path) -> bool:
+    page = folder / "report.html"
+    return page.is_file() and _COMPARISON_PAGE in page.read_bytes()
+
+
+def _convert_records(file: Path, job: Job) -> None:
     """A record of format 1 has no replies to answer from again. It stays if the settings say all that decided it."""
-    file, copy = folder / "records.jsonl", folder / "records.format1.jsonl"
-    if keeps_copy and not copy.exists():
-        shutil.copy(file, copy)
     pools = [knn.pool for knn in find(job.program, KNNDemos).values()]
     may_stay = is_described(job.program, job.metric) and not any(pool.recipe.get("own_code") for pool in pools)
     pooled = {entry.id: entry.inputs for pool in pools for entry in pool.entries}

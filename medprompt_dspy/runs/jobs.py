@@ -84,10 +84,14 @@ class Training(NamedTuple):
         """The program with its pools filled from `trainset`. The runner embeds them, and writes the demos it needs."""
         if trainset is None and any(self):
             raise ValueError("teleprompter, teacher and rationales need a trainset.")
+        if not isinstance(self.teleprompter, BootstrapVerifiedCoT | None):
+            raise TypeError(f"teleprompter must be an mp.BootstrapVerifiedCoT, not {type(self.teleprompter).__name__}.")
         if trainset is None or not (pools := pools_in(program)):
             return program
         examples = as_examples(trainset, program, split="train")
         if all(pool.entries for pool in pools):
+            if self.teacher or self.rationales:
+                raise ValueError("The program is compiled already, so it takes no teacher or rationales.")
             require_compiled_on(examples, program, pools)
             return program
         seed = next((vote.seed for vote in find(program, ShuffleVote).values()), 0)

@@ -75,13 +75,13 @@ def complete(jobs: Sequence[Job], run: Run, *, together: bool = False) -> Genera
 
     # One question goes first to each later model, so that a wrong name or key doesn't show only after hours.
     for place in _with_new_models(groups):
-        with _naming(groups[place]), _Sitting.at(groups[place][0]) as sitting:
+        with _naming(groups[place]), _Sitting.at(groups[place][0], run) as sitting:
             run.expect(len(first := sitting.unanswered()[:1]))
             _answer(first, run.under(accounts[place]), for_demos)
 
     for group, account, following in zip(groups, accounts, [*groups[1:], None], strict=True):
         with _naming(group), ExitStack() as stack:
-            sittings = [stack.enter_context(_Sitting.at(job)) for job in group]
+            sittings = [stack.enter_context(_Sitting.at(job, run)) for job in group]
             _finish(sittings, run.under(account), for_demos)
             for sitting in sittings:
                 yield sitting.finished(account.spent if len(group) == 1 else Usage())
@@ -142,13 +142,14 @@ class _Sitting:
 
     @classmethod
     @contextmanager
-    def at(cls, job: Job) -> Iterator[Self]:
+    def at(cls, job: Job, run: Run) -> Iterator[Self]:
         with opened(job.out, "run", job.settings if job.out else None, job) as folder:
             if folder is None:
                 yield cls(job, None, None)
                 return
             folder.restore_demos(job.program)
             with folder.recording(), folder.archive() as archive:
+                run.memory.replies.update(archive.replies)  # With the cache off, later jobs can use them too.
                 yield cls(job, folder, archive)
 
     def unanswered(self) -> list[_Task]:
@@ -292,7 +293,9 @@ def _need(program: dspy.Module, items: Iterable[Item], archive: Archive | None) 
 def account_for_demos(programs: Iterable[dspy.Module]) -> Account:
     """A teleprompter's own cap holds for whatever is left of its work."""
     pools = (pool for program in programs for pool in pools_in(program) if pool.has_untried or not pool.is_embedded)
-    return Account(min((pool.max_cost for pool in pools if pool.max_cost is not None), default=None))
+    return Account(
+        min((pool.max_cost for pool in pools if pool.max_cost is not None), default=None), "the teleprompter's budget"
+    )
 
 
 def _require_other_questions(pool: Pool, items: Sequence[Item]) -> None:

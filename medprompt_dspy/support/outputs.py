@@ -57,6 +57,11 @@ def write_output(path: Path, content: bytes, kind: FileKind) -> None:
     write_whole(path, content)
 
 
+def keep_copy(file: Path) -> Path:
+    copies = map(file.with_name, _names_beside(file.name, "earlier"))
+    return Path(shutil.copy(file, next(copy for copy in copies if not os.path.lexists(copy))))
+
+
 def _is_earlier_output(path: Path, kind: FileKind) -> bool:
     if path.suffix.lower() != ".csv":
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
@@ -106,7 +111,7 @@ class OutputFolder:
     def take_over(self, name: str) -> None:
         """List a file as one that we are about to change. If it isn't as we left it, a copy is kept first."""
         if not self.is_ours(name):
-            copy = self.keep_copy(name)
+            copy = keep_copy(self.path / name)
             warnings.warn(f"{self.path / name} was edited, so that version is kept as {copy.name}.", stacklevel=2)
         self.files[name] = None
         self.save_manifest()
@@ -115,10 +120,6 @@ class OutputFolder:
         """Note a file's present contents as ours."""
         self.files[name] = _digest_of(self.path / name)
         self.save_manifest()
-
-    def keep_copy(self, name: str) -> Path:
-        copies = (self.path / other for other in _names_beside(name, "earlier"))
-        return Path(shutil.copy(self.path / name, next(copy for copy in copies if not os.path.lexists(copy))))
 
     def publish(self, outputs: Mapping[str, bytes]) -> dict[str, Path]:
         """Make these the folder's outputs, and return where each one is. One whose name is taken goes beside it."""

@@ -1,6 +1,8 @@
 """DSPy programs: finding their parts, copying them, and the base of our modules."""
 
+import re
 import tempfile
+import warnings
 from pathlib import Path
 from types import NoneType
 from typing import Any, TypeVar, get_args
@@ -11,12 +13,13 @@ from pydantic_core import from_json, to_json
 from medprompt_dspy.dspy_compat import NeverCompiled, get_dependency_versions, unmark_compiled
 from medprompt_dspy.errors import SavedProgramError
 from medprompt_dspy.support.files import replacing
-from medprompt_dspy.support.outputs import write_output
+from medprompt_dspy.support.outputs import keep_copy, require_replaceable, write_output
 from medprompt_dspy.support.pictures import is_picture_field, require_pictures
 from medprompt_dspy.support.state import State, reading_saved_program
 
 M = TypeVar("M")
 P = TypeVar("P", bound=dspy.Module)
+_MAY_HOLD_USERS_WORK = re.compile(rb'"source": ?"(?:edited|user)"|"status": ?"removed"|"tuning": ?\{')
 
 
 def find(program: dspy.Module, kind: type[M]) -> dict[str, M]:
@@ -68,7 +71,12 @@ class Wrapper(NeverCompiled):
                 for written in (Path(drafts) / "program").iterdir():
                     written.replace(path / written.name)
         elif path.suffix == ".json" and not save_program:
-            write_output(path, self.as_json(), "saved program")
+            require_replaceable(path, "saved program")
+            saved = self.as_json()
+            if path.exists() and (work := users_work_in(path.read_bytes())) and work - users_work_in(saved):
+                message = f"{path} had edited demos or a tuning that this program lacks, so it is kept as"
+                warnings.warn(f"{message} {keep_copy(path).name}.", stacklevel=2)
+            write_output(path, saved, "saved program")
         else:
             with replacing(path) as draft:
                 super().save(draft, save_program, modules_to_serialize)
@@ -102,6 +110,24 @@ class Wrapper(NeverCompiled):
             self.load_state(state)
         except SavedProgramError as error:
             raise SavedProgramError(f"{path}: {error}") from error
+
+
+def users_work_in(saved: bytes) -> set[str]:
+    """What compiling would not make again: the ids of the demos that the user changed, and any tuning."""
+    if not _MAY_HOLD_USERS_WORK.search(saved):
+        return set()
+    work = set()
+    for part in from_json(saved).values():
+        if isinstance(part, dict):
+            entries = part.get("pool", {}).get("entries", ())
+            work |= {entry["id"] for entry in entries if _is_the_users(entry)}
+            if part.get("tuning"):
+                work.add("tuning")
+    return work
+
+
+def _is_the_users(entry: dict[str, Any]) -> bool:
+    return entry.get("source") in ("edited", "user") or entry.get("status") == "removed"
 
 
 def question_in(program: dspy.Module, inputs: dict[str, Any], positional: tuple[Any, ...] = ()) -> dict[str, Any]:

@@ -56,9 +56,7 @@ class Roster:
         _require_prices([*distinct, teacher])
         _require_one_winner(self.program)
         if trainset is not None:
-            self.program = Training(teacher=teacher).stocked(
-                self.program, trainset, metric
-            )
+            self.program = Training(teacher=teacher).stocked(self.program, trainset, metric)
         elif not all(pool.entries for pool in pools_in(self.program)):
             raise ValueError("The program has no demos to try: pass a trainset, compile it first, or set k=0.")
 

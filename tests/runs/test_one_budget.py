@@ -136,3 +136,22 @@ def test_a_benchmarks_name_as_trainset_means_its_training_split(study):
     result = study(medprompt(k=1, votes=1), bank(1), trainset="samples", progress=False)
     pooled = getattr(result, "whole", result).settings["demos"][0]["pool_questions"]
     assert pooled == len(mp.load_questions("samples", split="train")) != len(mp.load_questions("samples"))
+
+
+def test_with_the_cache_off_a_resumed_study_pays_for_nothing_twice(server):
+    def ablate(out, **cap):
+        return mp.ablate(hosted(server, k=2, votes=3), bank(4, 100), trainset=bank(8), out=out, progress=False, **cap)
+
+    with dspy.context(lm=short(server)):
+        calls = ablate("whole").spent.calls
+        assert len(server.embedded) == len(set(server.embedded)) == 12
+        server.reset()
+        with pytest.raises(mp.BudgetExceededError):
+            ablate("resumed", max_cost=calls * A_CALL / 2)
+        ablate("resumed")
+    assert len(server.calls) == calls
+
+
+def test_a_cap_that_buys_nothing_says_whose_it_is():
+    with pytest.raises(mp.BudgetExceededError, match=r"teleprompter's budget .* needs a higher max_cost"):
+        mp.evaluate(medprompt(), bank(1, 100), trainset=bank(8), teleprompter=mp.BootstrapVerifiedCoT(max_cost=1e-6))

@@ -3,9 +3,11 @@
 import json
 from pathlib import Path
 
+import dspy
 import pytest
 
 import medprompt_dspy as mp
+from evals.loopback import Fault
 from medprompt_dspy.support.outputs import MANIFEST, OutputFolder
 from tests.conftest import lm_at
 from tests.simulated import bank, compiled, knows, medprompt, question, write_bank
@@ -153,3 +155,34 @@ def test_compiling_again_into_a_saved_program_keeps_its_edits(cli, server):
     for line in (["compile", "train.jsonl", "--no-reasoning"], ["tune", "train.jsonl", "--k", 0]):
         assert "has edited demos" in cli(*line, "--out", "program.json", status=1).stderr
     assert Path("program.json").read_text() == saved
+
+
+def test_saving_over_a_program_with_other_edits_keeps_a_copy_and_a_removal_outlives_a_smaller_trainset(server):
+    server.model = knows
+    program = compiled(trainset=bank(6))
+    program.remove_demos(program.pool.entries[-1].id)
+    program.save("program.json")
+    edited = Path("program.json").read_bytes()
+    again = compiled(compiled(program, bank(3)), bank(6))
+    again.save("program.json")
+    assert len(again.pool) == 5 and not Path("program.earlier.json").exists()
+    Path("program.json").write_bytes(edited)
+    with pytest.warns(UserWarning, match=r"kept as program\.earlier\.json"):
+        compiled(trainset=bank(6)).save("program.json")
+    assert Path("program.earlier.json").read_bytes() == edited
+
+
+def test_demos_that_took_no_reply_do_not_hold_a_folder_for_a_misspelt_model(server):
+    def strict(call):
+        if call.body["model"] == "gpt-typo":
+            raise Fault(404, "The model does not exist", "model_not_found")
+        return knows(call)
+
+    def run(name):
+        with dspy.context(lm=lm_at(server, name)):
+            return mp.evaluate(medprompt(k=1), bank(1, 100), trainset=bank(4), rationales="explanation", out="run")
+
+    server.model = strict
+    with pytest.raises(dspy.LMError):
+        run("openai/gpt-typo")
+    assert run("openai/gpt-4.1-mini").accuracy == 1
