@@ -31,14 +31,14 @@ from .runs.forecast import estimate as estimate
 from .runs.records import Record as Record
 from .runs.statistics import Difference as Difference
 from .runs.statistics import Estimate as Estimate
-from .studies.ablate import ablate as ablate
 from .studies.ablation import Ablation as Ablation
+from .studies.ablation import ablate as ablate
 from .studies.calibration import calibrate as calibrate
 from .studies.comparison import Comparison as Comparison
 from .studies.comparison import compare as compare
 from .studies.comparison import suspect_keys as suspect_keys
-from .studies.evaluate import evaluate as evaluate
 from .studies.evaluation import Evaluation as Evaluation
+from .studies.evaluation import evaluate as evaluate
 from .studies.grid import evaluate_grid as evaluate_grid
 from .studies.pairing import Row as Row
 from .studies.summary import AblationSummary as AblationSummary

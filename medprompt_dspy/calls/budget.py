@@ -11,6 +11,7 @@ from dspy import lm15
 from medprompt_dspy.calls.models import Route, facts_of
 from medprompt_dspy.calls.prices import BATCH, BYTES_PER_TOKEN, Price, Usage, price_of, prompt_tokens
 from medprompt_dspy.errors import BudgetExceededError
+from medprompt_dspy.support.text import dollars
 
 _FIRST_GUESS_TOKENS, _FIRST_GUESS_THINKING = 400, 2_000
 _DENSE_TEXT = 1.25  # How far a real token count may run over our rough one.
@@ -136,7 +137,7 @@ class Budget:
     def exceeded(self) -> BudgetExceededError:
         account = min(self.accounts, key=lambda account: account.left)
         held = account.held_for_timeouts
-        timeouts = f", with ${held:,.4f} more set aside for calls that timed out" if held else ""
+        timeouts = f", with {dollars(held)} more set aside for calls that timed out" if held else ""
         advice = (
             "Run it again to go on from here." if account.spent.dollars else "The first call needs a higher max_cost."
         )

@@ -40,7 +40,7 @@ class GroupedCommand(click.Command):
 
 
 @dataclass
-class Options:
+class SharedOptions:
     """The values of the shared options. One that a command lacks, or that wasn't given, has its default here."""
 
     model_names: Sequence[str] = ()

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import medprompt_dspy as mp
-from medprompt_dspy.cli.options import Options
+from medprompt_dspy.cli.options import SharedOptions
 from medprompt_dspy.support.text import printable
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def command(body: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(body)
     def run(**values: Any) -> None:
-        shared = {option.name: values.pop(option.name) for option in fields(Options) if option.name in values}
+        shared = {option.name: values.pop(option.name) for option in fields(SharedOptions) if option.name in values}
         setup = Setup(**shared)
         setup.place_caches()
         spell_out_missing_characters()
@@ -77,7 +77,7 @@ def _leave(status: int) -> None:
 
 
 @dataclass
-class Setup(Options):
+class Setup(SharedOptions):
     """A command's options, and what is made from them."""
 
     def __post_init__(self) -> None:

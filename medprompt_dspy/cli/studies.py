@@ -90,7 +90,7 @@ def evaluate(setup: Setup, tests: list[str], out: Path | None, zero_shot: bool, 
 def ablate(setup: Setup, test: str, out: Path | None, sweep_k: list[int] | None, sweep_votes: list[int] | None) -> None:
     """Measure what each technique adds on TEST, a file or a benchmark's name."""
     from medprompt_dspy.runs.jobs import Training
-    from medprompt_dspy.studies.ablate import estimate_ablation
+    from medprompt_dspy.studies.ablation import estimate_ablation
 
     _require_out(setup, out)
     (cell,) = _tests(setup, [test], several_models=False)

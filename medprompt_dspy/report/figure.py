@@ -14,7 +14,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from medprompt_dspy.support.digests import digest
-from medprompt_dspy.support.outputs import mark_of
+from medprompt_dspy.support.outputs import mark_of, signed
 
 INK, SOFT, LINE, PAPER, ACCENT, FAINT = "#18202c", "#566173", "#e2e6ec", "#ffffff", "#2458c5", "#b4c7ee"
 # In a page each gives way to a CSS variable, so that a chart follows the dark theme.
@@ -64,7 +64,7 @@ class ChartFigure(Figure):
         file, metadata = io.BytesIO(), {"Creator": mark_of("chart"), **_UNDATED.get(kind, {})}
         with _styled(any_script=kind == "svg"):
             self.savefig(file, format=kind, metadata=metadata, **options)
-        return file.getvalue()
+        return signed(file.getvalue().decode(), "chart").encode() if kind == "svg" else file.getvalue()
 
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
         return self.saved("png", dpi=200), {"width": round(self.get_figwidth() * 100)}

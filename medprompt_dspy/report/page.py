@@ -16,7 +16,7 @@ from medprompt_dspy.report.charts import Chart
 from medprompt_dspy.report.listing import QuestionList, listing
 from medprompt_dspy.report.text import as_csv, as_latex, as_markdown, as_terminal
 from medprompt_dspy.report.view import DataTable, SuspectList, Text, View
-from medprompt_dspy.support.outputs import mark_of
+from medprompt_dspy.support.outputs import mark_of, signed
 
 if TYPE_CHECKING:
     import jinja2
@@ -47,13 +47,14 @@ def as_page(view: View, home: Path | None = None) -> str:
     link = partial(_link, home)
     doubts = [doubt for suspects in view.blocks(SuspectList) for doubt in suspects.doubts]
     questions = next(iter(view.blocks(QuestionList)), None)
-    return _template().render(
+    page = _template().render(
         view=view,
         mark=mark_of("page"),
         link=link,
         listing=listing(questions, doubts, link) if questions or doubts else None,
         lists_questions=questions is not None,
     )
+    return signed(page, "page")
 
 
 def files_of(view: View, home: Path | None = None) -> dict[str, bytes]:

@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any
 
 from medprompt_dspy.report.view import DataCell, DataTable, SuspectList, View
-from medprompt_dspy.support.outputs import mark_of
+from medprompt_dspy.support.outputs import mark_of, signed
 from medprompt_dspy.support.text import one_line, plain, printable, shorten, well_formed
 
 
@@ -74,7 +74,7 @@ def as_markdown(view: View) -> str:
         body = tabulate(rows, [*map(escape, table.headings)], "pipe", disable_numparse=True)
         paragraphs += [f"**{escape(table.title)}**", body]
     paragraphs += [escape(note.words) for note in view.notes]
-    return "\n\n".join([*paragraphs, f"<!-- {mark_of('table')} -->\n"])
+    return signed("\n\n".join([*paragraphs, f"<!-- {mark_of('table')} -->\n"]), "table")
 
 
 _LATEX = str.maketrans(
@@ -91,7 +91,7 @@ def as_latex(view: View) -> str:
     """Tables for the booktabs package, as wide as the line. The notes are comments, for whoever writes the caption."""
     tabulars = [_tabular(part) for table in view.main_tables for part in table.split(_latex_widths(table), _LINE)]
     comments = [mark_of("table"), *(plain(note.words) for note in view.notes)]
-    return "\n\\medskip\n".join(tabulars) + "".join(f"% {comment}\n" for comment in comments)
+    return signed("\n\\medskip\n".join(tabulars) + "".join(f"% {comment}\n" for comment in comments), "table")
 
 
 def _latex_widths(table: DataTable) -> list[int]:

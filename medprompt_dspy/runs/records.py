@@ -1,16 +1,16 @@
 """What is kept of one question's run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import dspy
 from pydantic import TypeAdapter
 
-from medprompt_dspy.answers.identity import copy_key, headline, near_copies, search_text, stem_key
+from medprompt_dspy.answers.identity import as_text, copy_key, headline, near_copies, search_text, stem_key
 from medprompt_dspy.answers.kinds import kind_in, kind_of
 from medprompt_dspy.answers.options import options_in
 from medprompt_dspy.calls.context import Transcript
@@ -24,6 +24,9 @@ from medprompt_dspy.support.text import shorten
 from medprompt_dspy.voting.ballot import Ballot
 from medprompt_dspy.voting.fields import judged
 from medprompt_dspy.voting.tally import Tally
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 T = TypeVar("T")
 _NEIGHBOURS_COMPARED = 8
@@ -152,3 +155,44 @@ def _near_copy(lookup: Lookup, item: Item, leave_one_out: bool) -> str | None:
         if not (is_hidden or entry.status == "removed"):
             return shorten(headline(entry.inputs), 240)
     return None
+
+
+def records_frame(records: Sequence[Record]) -> "pd.DataFrame":
+    import pandas as pd
+
+    rows = [_row(record) for record in records]
+    ballots = [ballot for row in rows for ballot in row["ballots"]]
+    # Seen to first, so that a few odd votes don't turn the whole column of ballots into text.
+    for ballot, vote in zip(ballots, _storable([ballot["vote"] for ballot in ballots]), strict=True):
+        ballot["vote"] = vote
+    names = dict.fromkeys(name for row in rows for name in row)
+    return pd.DataFrame({name: _storable([row.get(name) for row in rows]) for name in names})
+
+
+def _row(record: Record) -> dict[str, Any]:
+    ours = jsonable(
+        {
+            each.name: getattr(record, each.name)
+            for each in fields(record)
+            if each.name not in ("inputs", "usage", "columns")
+        }
+    )
+    ours |= asdict(record.usage)
+    ours["usage_by_model"] = [{"model": model, **usage} for model, usage in ours["usage_by_model"].items()]
+    theirs = {name: value for name, value in record.fields.items() if name != "answer"}
+    return {f"data_{name}" if name in ours else name: value for name, value in theirs.items()} | ours
+
+
+def _storable(values: list[Any]) -> list[Any]:
+    """The values as they are if Parquet has a type for them all, and otherwise as text."""
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    kinds = {float if type(value) is int else type(value) for value in values if value is not None}
+    try:
+        if len(kinds) <= 1:
+            parquet.write_table(pa.table({"values": values}), pa.MockOutputStream())
+            return values
+    except (pa.ArrowException, OverflowError):
+        pass
+    return [None if value is None else as_text(value) for value in values]

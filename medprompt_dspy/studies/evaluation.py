@@ -1,28 +1,39 @@
-"""`Evaluation`: the records of a run, and every figure that follows from them."""
+"""`evaluate` scores any DSPy program. `Evaluation` has its records, and every figure that follows from them."""
 
 import platform
 import statistics
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+import dspy
+
 from medprompt_dspy.answers.identity import as_text
 from medprompt_dspy.answers.kinds import same_value
-from medprompt_dspy.calls.prices import Usage, total
+from medprompt_dspy.bootstrap.teleprompter import BootstrapVerifiedCoT
+from medprompt_dspy.calls.gateway import paid_run
+from medprompt_dspy.calls.prices import Usage, priced, total
+from medprompt_dspy.calls.run import Run
 from medprompt_dspy.errors import RunFolderError
+from medprompt_dspy.metric import Metric, correct
 from medprompt_dspy.report import charts
 from medprompt_dspy.report.listing import QuestionList, selects_several
 from medprompt_dspy.report.page import Viewable, files_of
 from medprompt_dspy.report.pictures import title_of
 from medprompt_dspy.report.view import Section, View
 from medprompt_dspy.report.wording import counted, sample_text
-from medprompt_dspy.runs.folder import RunFolder
-from medprompt_dspy.runs.records import Record
+from medprompt_dspy.retrieval.knn_demos import pools_in
+from medprompt_dspy.runs.folder import RunFolder, was_final
+from medprompt_dspy.runs.jobs import Job, Training
+from medprompt_dspy.runs.records import Record, records_frame
+from medprompt_dspy.runs.runner import complete
+from medprompt_dspy.runs.samples import as_examples, choose, require_column, sources_of
 from medprompt_dspy.runs.statistics import Difference, Estimate, paired
 from medprompt_dspy.studies import sections
 from medprompt_dspy.studies.summary import (
@@ -373,42 +384,92 @@ def unfinished_text(failed: Sequence[Record], questions: int) -> str:
     )
 
 
-def records_frame(records: Sequence[Record]) -> "pd.DataFrame":
-    import pandas as pd
+def evaluate(
+    program: dspy.Module,
+    questions: Any,
+    *,
+    trainset: Any = None,
+    teleprompter: BootstrapVerifiedCoT | None = None,
+    teacher: dspy.BaseLM | None = None,
+    rationales: str | None = None,
+    metric: Metric | None = None,
+    out: str | Path | None = None,
+    limit: int | None = None,
+    sample_seed: int = 0,
+    repeats: int = 1,
+    by: str | Sequence[str] = (),
+    group: str | None = None,
+    leave_one_out: bool = False,
+    eyes_off: bool | None = None,
+    final: bool = False,
+    num_threads: int = 8,
+    max_cost: float | None = None,
+    batch: bool = False,
+    progress: bool = True,
+) -> Evaluation:
+    """Score `program`. A pool compiled with `for_inputs` is first extended, in place, to cover the questions.
 
-    rows = [_row(record) for record in records]
-    ballots = [ballot for row in rows for ballot in row["ballots"]]
-    # Seen to first, so that a few odd votes don't turn the whole column of ballots into text.
-    for ballot, vote in zip(ballots, _storable([ballot["vote"] for ballot in ballots]), strict=True):
-        ballot["vote"] = vote
-    names = dict.fromkeys(name for row in rows for name in row)
-    return pd.DataFrame({name: _storable([row.get(name) for row in rows]) for name in names})
+    Args:
+        program: Any DSPy program.
+        questions: Examples, or anything that `load_questions` reads.
+        trainset: The examples to compile on, if `program` isn't compiled. Only the demos needed are written.
+        teleprompter: Compiles on them, if you want other settings than the usual ones.
+        teacher, rationales: As in `BootstrapVerifiedCoT.compile`.
+        metric: `metric(example, prediction)`, from 0 to 1. By default `correct`.
+        out: A folder for the records, the summary and the report. Running again resumes it.
+        limit: Score a sample of this size, drawn with `sample_seed`.
+        repeats: Run under this many seeds, and report the spread.
+        by: Columns by which to break accuracy down.
+        group: A column that joins related questions. They are hidden from each other's demos, and intervals
+            take each group as one unit. A question with a blank value belongs to no group.
+        leave_one_out: Say that the pool was compiled from these very questions.
+        eyes_off: Hold out a fixed 20%. By default, only for a named benchmark.
+        final: Score the held-out questions too.
+        num_threads: The most calls in flight, over all questions and ballots.
+        max_cost: Raise `BudgetExceededError` before spending more dollars than this, on everything together.
+        batch: Send the calls through OpenAI's Batch API, at half price.
+        progress: Show a progress bar.
 
-
-def _row(record: Record) -> dict[str, Any]:
-    ours = jsonable(
-        {
-            each.name: getattr(record, each.name)
-            for each in fields(record)
-            if each.name not in ("inputs", "usage", "columns")
-        }
+    Example:
+        >>> result = mp.evaluate(program, "medqa", out="runs/medqa")
+        >>> result.accuracy, result.interval
+    """
+    examples, by = as_examples(questions, program), columns_in(by)
+    for column in by:
+        require_column(examples, column)
+    program = Training(teleprompter, teacher, rationales).stocked(program, trainset, metric)
+    final = final or was_final(out)
+    sample = choose(
+        examples, program, limit=limit, sample_seed=sample_seed, group=group, eyes_off=eyes_off, final=final
     )
-    ours |= asdict(record.usage)
-    ours["usage_by_model"] = [{"model": model, **usage} for model, usage in ours["usage_by_model"].items()]
-    theirs = {name: value for name, value in record.fields.items() if name != "answer"}
-    return {f"data_{name}" if name in ours else name: value for name, value in theirs.items()} | ours
+    job = Job(program, sample, metric or correct, None if out is None else Path(out), repeats, leave_one_out)
+    with paid_run(num_threads, max_cost, batch, progress) as run:
+        (result,) = evaluations([job], run, by)
+    return result
 
 
-def _storable(values: list[Any]) -> list[Any]:
-    """The values as they are if Parquet has a type for them all, and otherwise as text."""
-    import pyarrow as pa
-    from pyarrow import parquet
+def columns_in(by: str | Sequence[str]) -> list[str]:
+    return [by] if isinstance(by, str) else list(by)
 
-    kinds = {float if type(value) is int else type(value) for value in values if value is not None}
-    try:
-        if len(kinds) <= 1:
-            parquet.write_table(pa.table({"values": values}), pa.MockOutputStream())
-            return values
-    except (pa.ArrowException, OverflowError):
-        pass
-    return [None if value is None else as_text(value) for value in values]
+
+def evaluations(jobs: Sequence[Job], run: Run, by: Sequence[str] = ()) -> Iterator[Evaluation]:
+    """Complete the jobs, and yield each one's result once its folder has it."""
+    with closing(complete(jobs, run)) as finished:
+        for job, records, folder, spent in finished:
+            pools, shown = pools_in(job.program), {demo["id"] for record in records for demo in record.demos}
+            result = Evaluation(
+                records=records,
+                settings=job.settings,
+                compile_cost=total(priced(pool.recipe.get("model", ""), pool.report.usage) for pool in pools),
+                spent=spent,
+                held_out=job.sample.held_out,
+                folder=job.out,
+                left_out=[question for pool in pools for question in pool.left_out()],
+                data=sources_of(item.example for item in job.sample.items),
+                pool=sources_of(example for pool in pools for example in pool.examples.values()),
+                demos={entry.id: entry.demos for pool in pools for entry in pool.entries if entry.id in shown},
+            )
+            result.by = {column: result.accuracy_by(column) for column in by}
+            if folder:
+                result.write(folder)
+            yield result

@@ -28,8 +28,7 @@ from medprompt_dspy.runs.jobs import Job, Training
 from medprompt_dspy.runs.names import ZERO_SHOT, method_of
 from medprompt_dspy.runs.samples import SampleOptions, as_examples, choose, require_column, sources_of
 from medprompt_dspy.studies.comparison import Comparison, comparison_of
-from medprompt_dspy.studies.evaluate import columns_in, evaluations
-from medprompt_dspy.studies.evaluation import Evaluation
+from medprompt_dspy.studies.evaluation import Evaluation, columns_in, evaluations
 from medprompt_dspy.studies.pairing import gather
 from medprompt_dspy.support.digests import digest, jsonable, name_of
 from medprompt_dspy.support.programs import copy_of

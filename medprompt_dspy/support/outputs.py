@@ -8,7 +8,6 @@ import csv
 import hashlib
 import io
 import json
-import mmap
 import os
 import re
 import shutil
@@ -27,6 +26,7 @@ FolderKind = Literal["run", "grid", "ablation", "tuning", "comparison"]
 
 MANIFEST = "medprompt-folder.json"
 FOLDER_FORMAT = 3
+_END_OF_A_PROGRAM = re.compile(rb'"metadata":\s*\{\s*"dependency_versions":\s*\{[^{}]*"dspy"')
 # A CSV file has no room for a mark, so it is known by its headings.
 _HEADINGS = {
     "table": r"name,data,model,method,.*,notes|data,(?:.*: .*,)+notes",
@@ -37,7 +37,12 @@ _HEADINGS = {
 
 def mark_of(kind: FileKind) -> str:
     """What a file of this kind holds, in a comment or in its metadata, so that it is known again."""
-    return '"dependency_versions"' if kind == "saved program" else f"medprompt_dspy {kind}"
+    return f"medprompt_dspy {kind}"
+
+
+def signed(text: str, kind: FileKind) -> str:
+    """With a digest after its mark, by which an edit shows, and so does a document that the text was pasted into."""
+    return text.replace(mark_of(kind), f"{mark_of(kind)} {hashlib.sha256(text.encode()).hexdigest()[:16]}", 1)
 
 
 def require_replaceable(path: Path, kind: FileKind) -> None:
@@ -63,10 +68,15 @@ def keep_copy(file: Path) -> Path:
 
 
 def _is_earlier_output(path: Path, kind: FileKind) -> bool:
-    if path.suffix.lower() != ".csv":
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            return content.rfind(mark_of(kind).encode()) >= 0
-    text = path.read_bytes().decode(errors="replace")
+    content, suffix, mark = path.read_bytes(), path.suffix.lower(), mark_of(kind)
+    if kind == "saved program":
+        return bool(_END_OF_A_PROGRAM.search(content[-1_000:]))
+    if suffix in (".png", ".pdf"):
+        # A paper that includes our chart may hold the chart's metadata beside its own.
+        return mark.encode() in content and content.count(b"/Producer") <= 1 and b"/PTEX." not in content
+    text = content.decode(errors="replace")
+    if suffix != ".csv":
+        return mark in text and signed(re.sub(f"(?<={mark}) [0-9a-f]{{16}}", "", text, count=1), kind) == text
     # We quote every cell. A spreadsheet that saves the file, with someone's notes in it, does not.
     if kind not in _HEADINGS or not re.fullmatch(r'\ufeff(?:"[^"]*+"(?:,|\r\n)?)*+', text):
         return False

@@ -186,3 +186,15 @@ def test_demos_that_took_no_reply_do_not_hold_a_folder_for_a_misspelt_model(serv
     with pytest.raises(dspy.LMError):
         run("openai/gpt-typo")
     assert run("openai/gpt-4.1-mini").accuracy == 1
+
+
+@pytest.mark.parametrize("name", ["table.md", "table.tex", "page.html", "chart.svg"])
+def test_a_named_output_is_replaced_only_while_it_is_just_as_we_wrote_it(name):
+    comparison, file = mp.compare(evaluate(bank(2))), Path(name)
+    save = comparison.plot if name == "chart.svg" else comparison.save
+    save(file)
+    save(file)
+    file.write_bytes(paper := b"My own words.\n" + file.read_bytes())
+    with pytest.raises(mp.OutputError, match="won't be replaced"):
+        save(file)
+    assert file.read_bytes() == paper
