@@ -5,7 +5,7 @@ import json
 import os
 from collections import UserDict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -104,25 +104,25 @@ class RunFolder(OutputFolder):
     @contextmanager
     def archive(self) -> Iterator[Archive]:
         """The run's replies. A call that outlives the run adds none, since the next run may have its own by then."""
-        replies, is_open = dict(read_lines(self.path / _REPLIES, _reply_in)), True
+        replies = dict(read_lines(self.path / _REPLIES, _reply_in))
         self.files[_REPLIES] = None  # It is only ever added to.
         self.save_manifest()
         self._drop_half_a_line(_REPLIES)
+        with (self.path / _REPLIES).open("ab") as file:
 
-        def write(key: str, reply: bytes) -> None:
-            if is_open:
-                self._append(_REPLIES, b"[%s,%s]" % (to_json(key), reply))
+            def write(key: str, reply: bytes) -> None:
+                with suppress(ValueError):  # The file is closed.
+                    file.write(b"[%s,%s]\n" % (to_json(key), reply))
+                    file.flush()
 
-        try:
             yield Archive(replies, write)
-        finally:
-            is_open = False
 
     def rewrite(self, records: Iterable[Record]) -> None:
         write_whole(self.path / _RECORDS, b"".join(self._line_of(record) + b"\n" for record in records))
 
     def append(self, record: Record) -> None:
-        self._append(_RECORDS, self._line_of(record))
+        with (self.path / _RECORDS).open("ab") as file:
+            file.write(self._line_of(record) + b"\n")
 
     def restore_demos(self, program: dspy.Module) -> None:
         """Give on-demand pools the demos that the finished questions saw, even where they have sampled others since."""
@@ -151,10 +151,6 @@ class RunFolder(OutputFolder):
     def _drop_half_a_line(self, name: str) -> None:
         with (self.path / name).open("ab") as file:
             file.truncate((self.path / name).read_bytes().rfind(b"\n") + 1)
-
-    def _append(self, name: str, line: bytes) -> None:
-        with (self.path / name).open("ab") as file:
-            file.write(line + b"\n")
 
     def _line_of(self, record: Record) -> bytes:
         line = RECORD.dump_json(record)
