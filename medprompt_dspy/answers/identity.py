@@ -15,6 +15,7 @@ from medprompt_dspy.support.pictures import is_picture_field, picture_name, pict
 from medprompt_dspy.support.text import one_line
 
 _Inputs = Mapping[str, Any]
+_WordPairs = set[tuple[bytes, bytes]]
 
 HAN_OR_KANA = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]")
 _OVERLAP = 0.8
@@ -38,18 +39,19 @@ def copy_key(inputs: _Inputs) -> str:
 
 
 def near_copies(questions: Sequence[_Inputs], others: Iterable[_Inputs]) -> Iterator[tuple[int, int]]:
-    """The places of each question and each other one that share their pictures and most of their word pairs."""
-    own, holders = list(map(_word_pairs, questions)), defaultdict(list)
+    """The places of each question and each other one that asks nearly the same.
+
+    They must be alike in each input and as a whole, so sharing a list of options or a passage isn't enough.
+    """
+    own, holders = [_word_pairs(_asked(question)) for question in questions], defaultdict(list)
     for place, pairs in enumerate(own):
         # A near copy lacks at most a fifth of the pairs, so it has one of these. Long pairs are the rare ones.
         for pair in sorted(pairs, key=lambda pair: len(pair[0] + pair[1]))[int(_OVERLAP * len(pairs)) - 1 :]:
             holders[pair].append(place)
     for number, other in enumerate(others):
-        pairs = _word_pairs(other)
+        pairs = _word_pairs(_asked(other))
         for place in sorted({place for pair in pairs & holders.keys() for place in holders[pair]}):
-            shared = len(own[place] & pairs)
-            is_alike = shared >= _OVERLAP * (len(own[place]) + len(pairs) - shared)
-            if is_alike and pictures_in([*other.values()]) == pictures_in([*questions[place].values()]):
+            if _overlap(own[place], pairs) and _alike_in_every_part(questions[place], other):
                 yield place, number
 
 
@@ -87,8 +89,24 @@ def _option_set(inputs: _Inputs) -> list[str]:
     return sorted(map(fold, options_in(inputs) or ()))
 
 
-def _word_pairs(inputs: _Inputs) -> set[tuple[bytes, bytes]]:
-    text = search_text(inputs)
+def _asked(inputs: _Inputs) -> str:
+    """Its text without the options, unless they are all that it has."""
+    return search_text(inputs, [name for name in inputs if name != "options"]) or search_text(inputs)
+
+
+def _alike_in_every_part(first: _Inputs, second: _Inputs) -> bool:
+    parts = [None, *([name] for name in first.keys() & second.keys() if name != "options")]
+    texts = ((search_text(first, part), search_text(second, part)) for part in parts)
+    same_pictures = pictures_in([*first.values()]) == pictures_in([*second.values()])
+    return same_pictures and all(_overlap(*map(_word_pairs, both)) for both in texts if all(both))
+
+
+def _overlap(first: _WordPairs, second: _WordPairs) -> bool:
+    shared = len(first & second)
+    return shared >= _OVERLAP * (len(first) + len(second) - shared)
+
+
+def _word_pairs(text: str) -> _WordPairs:
     # In Chinese and Japanese, each character counts as a word.
     spaced = text if text.isascii() else HAN_OR_KANA.sub(r" \g<0> ", text)
     words = spaced.casefold().encode().translate(_PUNCTUATION_AS_SPACES).split()

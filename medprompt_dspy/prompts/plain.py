@@ -97,7 +97,7 @@ class PlainAdapter(dspy.Adapter):
         elif annotation is not str:
             value = value.partition(". ")[0]
         try:
-            known = (allowed for allowed in _allowed(annotation) if same_value(allowed, value))
+            known = (allowed for allowed in allowed_values(annotation) if same_value(allowed, value))
             return outputs_of(signature, reasoning, parse_value(next(known, value), annotation))
         except ValueError as error:
             raise _unreadable(signature, completion) from error
@@ -129,7 +129,7 @@ def _instructions(signature: type[dspy.Signature], answer: str, reasons: bool, l
         form = "[X]"
     else:
         field = signature.output_fields[answer]
-        described, allowed = field.json_schema_extra["desc"], _allowed(field.annotation)
+        described, allowed = field.json_schema_extra["desc"], allowed_values(field.annotation)
         what, form = f"the {answer.replace('_', ' ')}", "X"
         if not described.startswith("${"):
             what += f" ({described})"
@@ -170,7 +170,8 @@ def _unreadable(signature: type[dspy.Signature], reply: str) -> Exception:
     return dspy.AdapterParseError("PlainAdapter", signature, reply, "The reply states no single answer.")
 
 
-def _allowed(annotation: Any) -> list[Any]:
+def allowed_values(annotation: Any) -> list[Any]:
+    """Those of a `Literal` or an `Enum`. Empty for any other type."""
     if isinstance(annotation, EnumMeta):
         return [member.value for member in annotation]  # type: ignore[var-annotated]
     return list(get_args(annotation)) if get_origin(annotation) is Literal else []

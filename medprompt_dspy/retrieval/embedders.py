@@ -51,6 +51,9 @@ class MiniLM:
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             return np.stack(list(threads.map(self._embed, texts)))
 
+    def can_read(self, text: str) -> bool:
+        return _is_mostly_known(self._tokenizer, text)
+
     def _embed(self, text: str) -> np.ndarray:
         """The mean over every token. A long text is read in even windows, so its end counts like its start."""
         tokens = np.array(self._tokenizer.encode(text, add_special_tokens=False).ids, dtype=np.int64)
@@ -79,6 +82,22 @@ class SentenceModel:
             pieces = [piece for windows in by_text for piece, _ in windows]
             vectors = iter(model.encode(pieces, show_progress_bar=False))
         return np.stack([sum(next(vectors) * length for _, length in windows) for windows in by_text])
+
+    def can_read(self, text: str) -> bool:
+        with LOADING:
+            tokenizer = _load(self.name, self.revision).tokenizer
+        with _busy:
+            return _is_mostly_known(getattr(tokenizer, "backend_tokenizer", tokenizer), text)
+
+
+def _is_mostly_known(tokenizer: Any, text: str) -> bool:
+    """Letters that a vocabulary lacks all become one token, so texts in such a script all get one vector."""
+    if not (unknown := getattr(getattr(tokenizer, "model", None), "unk_token", None)):
+        return True
+    encoded = tokenizer.encode(text, add_special_tokens=False)
+    spans = (span for token, span in zip(encoded.tokens, encoded.offsets, strict=True) if token == unknown)
+    lost = "".join(text[start:end] for start, end in spans)
+    return 2 * sum(map(str.isalpha, lost)) <= sum(map(str.isalpha, text))
 
 
 @cache

@@ -3,7 +3,7 @@
 import os
 import sqlite3
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self, TypeAlias
@@ -20,18 +20,23 @@ from medprompt_dspy.errors import EmbedderError
 from medprompt_dspy.retrieval.embedders import PREFIX, MiniLM, SentenceModel, embed_hosted
 from medprompt_dspy.support.digests import digest, name_of
 from medprompt_dspy.support.files import cache_folder
+from medprompt_dspy.support.text import shorten
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 _PROBE = "Which drug reverses heparin? Sphinx of black quartz, judge my vow: 0123456789."
+_MULTILINGUAL = "local/sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 _CHUNK = 200
 _loading = threading.Lock()
 
 EmbedderLike: TypeAlias = dspy.Embedder | str | Callable[[list[str]], Any] | None
 
 
-@cache
-def _default_model() -> Callable[[list[str]], np.ndarray]:
-    return MiniLM(DEFAULT_MODEL)
+_load_minilm = cache(MiniLM)
+
+
+def _default_model() -> MiniLM:
+    with _loading:
+        return _load_minilm(DEFAULT_MODEL)
 
 
 @cache
@@ -98,7 +103,19 @@ class Embedding:
                 "Pass the pool's embedder, or compile again."
             )
 
+    def require_readable(self, texts: Iterable[str]) -> None:
+        """Only a model in this process shows its vocabulary."""
+        if self.embedder is not None and not isinstance(self.embedder, SentenceModel):
+            return
+        for text in texts:
+            if not (text.isascii() or (self.embedder or _default_model()).can_read(text)):
+                raise EmbedderError(
+                    f"{self.name} can't read {shorten(text, 60)!r}, so its nearest demos would be arbitrary. Name a "
+                    f"multilingual embedder, such as {_MULTILINGUAL}, or do without demos with k=0."
+                )
+
     def __call__(self, texts: Sequence[str], *, progress: bool = False) -> np.ndarray:
+        self.require_readable(texts)
         starts = range(0, len(texts), _CHUNK)
         if progress:
             starts = tqdm(starts, desc="Embedding", unit="q", unit_scale=_CHUNK, delay=1)
@@ -136,9 +153,7 @@ class Embedding:
 
     def _compute(self, texts: list[str], *, allow_zeros: bool = False) -> np.ndarray:
         if self.embedder is None:
-            with _loading:
-                model = _default_model()
-            raw: Any = model(texts)
+            raw: Any = _default_model()(texts)
         elif self.is_hosted:
             raw = embed_hosted(self.embedder, texts)
         else:

@@ -13,12 +13,14 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from medprompt_dspy.answers.identity import as_text, copy_key, headline
-from medprompt_dspy.answers.kinds import kind_in, kind_of
+from medprompt_dspy.answers.kinds import kind_for, kind_in, kind_of, same_value
 from medprompt_dspy.answers.options import Lettered, check_question, options_in
 from medprompt_dspy.answers.orders import Order
 from medprompt_dspy.answers.reading import rationale
 from medprompt_dspy.answers.signature import inputs_of
 from medprompt_dspy.calls.prices import Usage, total
+from medprompt_dspy.errors import located
+from medprompt_dspy.prompts.plain import allowed_values
 from medprompt_dspy.support.digests import digest, jsonable
 from medprompt_dspy.support.pictures import is_picture_field, packed, pictures_in, unpacked
 from medprompt_dspy.support.programs import question_in
@@ -76,11 +78,25 @@ def given(
     demo = as_demo(signature, entry.in_order(order))
     if demo.keys().isdisjoint(entry.labels):
         raise ValueError(f"The training example {shorten(headline(entry.inputs))!r} has no label.")
+    with located(f"The training example {shorten(headline(entry.inputs))!r}"):
+        _require_allowed(signature, entry)
     if "reasoning" not in signature.output_fields:
         return replace(entry, status="kept", demos={slot: demo})
     if not (isinstance(reasoning, str) and (reasoning := rationale(reasoning, options_in(demo) or ()))):
         return entry
     return replace(entry, status="kept", demos={slot: {**demo, "reasoning": reasoning}}, source="column")
+
+
+def _require_allowed(signature: type[dspy.Signature], entry: Entry) -> None:
+    """A demo with a label that no reply may give would teach the model to give it."""
+    if options_in(entry.inputs) and "answer" in entry.labels:
+        kind_for(signature, entry.inputs).key(entry.labels["answer"])
+        return
+    for name in signature.output_fields.keys() & entry.labels.keys():
+        annotation, label = signature.output_fields[name].annotation, entry.labels[name]
+        allowed = [*allowed_values(annotation), *getattr(annotation, "__members__", ())]
+        if allowed and not any(same_value(value, label) for value in allowed):
+            raise ValueError(f"its {name} {label!r} is none of {shorten(allowed_values(annotation), 200)}.")
 
 
 def label_of(example: dspy.Example, field: str) -> Any:

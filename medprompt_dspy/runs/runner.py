@@ -99,6 +99,8 @@ def check(job: Job, run: Run) -> None:
             require_label(program, item.example)
     for knn in find(program, KNNDemos).values():
         knn.require_pool()
+        if knn.k and not runs_own_code(program):
+            knn.embedding.require_readable(knn.search_text(item.inputs) for item in items)
         if knn.k and job.sample.settings["benchmark"] and not job.leave_one_out:
             _require_other_questions(knn.pool, items)
         if run.batch and not knn.pool.is_embedded and isinstance(knn.pool.writer, PoolWriter):

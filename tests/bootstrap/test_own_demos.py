@@ -1,5 +1,8 @@
 """The pool is the user's: their rationales, additions and edits."""
 
+from typing import Literal
+
+import dspy
 import pytest
 
 import medprompt_dspy as mp
@@ -91,3 +94,24 @@ def test_a_forecast_counts_no_call_for_a_rationale_that_is_given(server):
     assert mp.estimate(medprompt(), trainset=train, rationales="explanation").compile.calls == 3
     with pytest.raises(ValueError, match="no column 'why'"):
         mp.estimate(medprompt(), trainset=train, rationales="why")
+
+
+class Intent(dspy.Signature):
+    text: str = dspy.InputField()
+    intent: Literal["refund", "other"] = dspy.OutputField()
+
+
+@pytest.mark.parametrize(
+    ("signature", "example", "cause"),
+    [
+        (mp.MultipleChoice, bank(1)[0].copy(answer=["A", "C"]).with_inputs("question", "options"), "several options"),
+        (Intent, dspy.Example(text="Hello.", intent="greeting").with_inputs("text"), "'greeting' is none of"),
+    ],
+)
+def test_a_label_that_the_signature_does_not_allow_never_becomes_a_demo(signature, example, cause):
+    program = medprompt(signature, reasoning=False)
+    with pytest.raises(ValueError, match=cause):
+        program.add_demos([example])
+    with pytest.raises(ValueError, match=cause):
+        compiled(program, [example])
+    assert not program.pool.entries

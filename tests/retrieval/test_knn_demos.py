@@ -132,3 +132,20 @@ def test_per_call_settings_and_ignored_inputs_are_no_part_of_the_question(server
         program = compiled(medprompt(embedder=lambda texts: (seen.extend(texts), words(texts))[1]), train)
     demos = program(**question(3).inputs(), config={"api_key": KEY}).demos
     assert question(3).question not in [demo.question for demo in demos] and KEY not in "".join(seen)
+
+
+@pytest.mark.real
+def test_text_that_the_default_embedder_cannot_read_is_refused_before_paying(server):
+    def asking(text):
+        return dspy.Example(question=text, options=["ตับ", "ม้าม"], answer="A").with_inputs("question", "options")
+
+    thai, english = asking("อวัยวะใดสร้างน้ำดี"), asking("Which organ makes bile, at 10 µg a day? 😀")
+    with pytest.raises(mp.EmbedderError, match="multilingual"):
+        compiled(mp.Medprompt(), [thai, *bank(2)])
+    assert not server.calls
+    program = compiled(mp.Medprompt(k=1, reasoning=False), [english, *bank(2)])
+    with pytest.raises(mp.EmbedderError, match="multilingual"):
+        mp.evaluate(program, [*bank(20, 100), thai], num_threads=1, progress=False)
+    with pytest.raises(mp.EmbedderError, match="multilingual"):
+        program(**thai.inputs())
+    assert not server.calls
