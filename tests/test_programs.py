@@ -85,7 +85,7 @@ def data():
         ("gsm8k", ("train.jsonl", "test.jsonl"), "Accuracy 100.0%"),
         ("intents", (), "Intent: refill"),
         ("gepa_on_top", (), "Tuned minus untuned: +0.0"),
-        ("medprompt_plus", (), "30 ballots"),
+        ("medprompt_plus", (), "30 calls"),
     ],
 )
 def test_each_program_runs_on_public_names(python, data, name, arguments, expected):

@@ -108,7 +108,8 @@ class Embedding:
         if self.embedder is not None and not isinstance(self.embedder, SentenceModel):
             return
         for text in texts:
-            if not (text.isascii() or (self.embedder or _default_model()).can_read(text)):
+            is_mostly_ascii = len(text.encode("ascii", "ignore")) >= 0.9 * len(text)
+            if not (is_mostly_ascii or (self.embedder or _default_model()).can_read(text)):
                 raise EmbedderError(
                     f"{self.name} can't read {shorten(text, 60)!r}, so its nearest demos would be arbitrary. Name a "
                     f"multilingual embedder, such as {_MULTILINGUAL}, or do without demos with k=0."
