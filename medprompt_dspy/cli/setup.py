@@ -50,7 +50,10 @@ def command(body: Callable[..., None]) -> Callable[..., None]:
         setup.place_caches()
         spell_out_missing_characters()
         import dspy
+        from tqdm import tqdm
 
+        # Its own lock is a semaphore for several processes, which `_leave` would leak, with a warning.
+        tqdm.set_lock(threading.RLock())
         try:
             setup.open_cache()
             setup.choose_models()
