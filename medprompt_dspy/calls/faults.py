@@ -40,7 +40,8 @@ _WORDING = {
     Fault.REFUSED: r"content.?(?:filter|policy|management)|usage polic|safety (?:system|reasons)|flagged",
     Fault.HOPELESS: r"credit balance|usage limits|api.?key|invalid model|model .{0,80}(?:not found|not exist|n't exist)"
     r"|(?:unsupported|unknown|unrecognized) (?:param|value|name|request arg)|not supported (?:with|for|on|by) "
-    r"|does not support|is deprecated for|extra inputs are not|max_tokens: \d+ > ",
+    r"|does not support|is deprecated for|extra inputs are not|max_tokens: \d+ > "
+    r"|thinking.?(?:level|budget|type|mode)|reasoning.?effort|reasoning is mandatory",
 }
 _RETRY_DELAY = re.compile(r'"retrydelay"\s*:\s*"([\d.]+)s"')
 
@@ -86,9 +87,14 @@ def error_in(response: lm15.Response) -> dspy.LMError | None:
     if ending in ("error", "abort", "failed", "cancelled"):
         return dspy.LMServerError(f"The server ended its reply with {ending!r}.", model=response.model)
     has_more = any(part.type not in ("text", "thinking") for part in response.message.parts)
-    if not (text.strip() or has_more or response.finish_reason == "length"):
+    # Thinking is paid for, and asking again would most likely buy the same.
+    if not (text.strip() or has_more or has_thought(response) or response.finish_reason == "length"):
         return dspy.LMServerError("The server sent an empty reply.", model=response.model)
     return None
+
+
+def has_thought(response: lm15.Response) -> bool:
+    return bool(response.usage.reasoning_tokens) or any(part.type == "thinking" for part in response.message.parts)
 
 
 def restated(error: dspy.LMError, fault: Fault | None = None) -> dspy.LMError:

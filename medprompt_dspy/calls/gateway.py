@@ -13,8 +13,8 @@ from dspy import lm15
 from medprompt_dspy.calls.budget import Account
 from medprompt_dspy.calls.context import ARCHIVE, ROLLOUT, RUN, Rollout, note
 from medprompt_dspy.calls.faults import rejects_logprobs
-from medprompt_dspy.calls.hints import note_refusal, trimmed, with_hints, within_limits
-from medprompt_dspy.calls.models import Route, facts_of, naming_the_extra, route_of
+from medprompt_dspy.calls.hints import note_refusal, off_switch_for, trimmed, with_hints, within_limits
+from medprompt_dspy.calls.models import Route, effort_in, facts_of, naming_the_extra, route_of
 from medprompt_dspy.calls.prices import repriced
 from medprompt_dspy.calls.replies import (
     Cache,
@@ -98,7 +98,9 @@ async def _answer(lm: dspy.BaseLM, call: PreparedCall, mode: Mode) -> CallResult
 
 async def _complete(lm: dspy.BaseLM, call: PreparedCall, mode: Mode) -> CallResult:
     client = {name: value for name, value in call.options.items() if name in CLIENT_KEYS}
-    route, rollout, stores = route_of(lm, client), ROLLOUT.get(), _stores_for(call)
+    route, rollout = route_of(lm, client), ROLLOUT.get()
+    facts_of(route).require_effort(effort_in(call.request.config))
+    stores = _stores_for(call, route)
     request, is_cached = _for_this_ballot(route, call.request, rollout), call.cache and cache_is_on()
     key = reply_key(route, request, (rollout.key, call.rollout_id)) if stores else ""
     if key and not is_cached:
@@ -127,12 +129,14 @@ async def _complete(lm: dspy.BaseLM, call: PreparedCall, mode: Mode) -> CallResu
     return replace(result, cost=usage.dollars) if is_paid else replace(result, usage={}, cache_hit=True)
 
 
-def _stores_for(call: PreparedCall) -> list[Store]:
+def _stores_for(call: PreparedCall, route: Route) -> list[Store]:
     """A folder's own replies come first. With the cache off, a run still pays only once for each call."""
     archive, run = ARCHIVE.get(), RUN.get()
     stores: list[Store] = [archive] if archive else []
     if call.cache and cache_is_on():
-        stores.append(Cache(when_full=run.stop if run else None))
+        # A reply that was bought without the switch has the same key, and the thinking that isn't wanted.
+        bars_thinking = bool(off_switch_for(call.request, route)) and not call.request.tools
+        stores.append(Cache(when_full=run.stop if run else None, bars_thinking=bars_thinking))
     elif run:
         stores.append(run.memory)
     return stores

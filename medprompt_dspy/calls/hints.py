@@ -1,4 +1,4 @@
-"""What a request tells its provider besides the prompt: what to cache, and which probabilities to give."""
+"""What a request tells its provider besides the prompt: caching, thinking, and which probabilities to give."""
 
 from dataclasses import replace
 from hashlib import sha256
@@ -7,7 +7,7 @@ from typing import Any
 from dspy import lm15
 
 from medprompt_dspy.answers.probabilities import letter_in
-from medprompt_dspy.calls.models import Route, facts_of
+from medprompt_dspy.calls.models import Route, effort_in, facts_of
 from medprompt_dspy.calls.prices import message_text
 from medprompt_dspy.dspy_compat.hooks import AnthropicCache, ExplicitCache
 
@@ -24,8 +24,11 @@ def with_hints(request: lm15.Request, route: Route, shared_turns: int) -> lm15.R
     )
     if request.config.store is None and (is_openai or route.provider == "openai"):
         hints["store"] = False
+    extensions = request.config.extensions or {}
+    if switch := off_switch_for(request, route):
+        hints |= {"reasoning": None, "extensions": {**extensions, "thinking": {"type": switch}}}
     # Options that DSPy can send only through LiteLLM don't go with cache settings.
-    if request.config.cache is None and not request.config.extensions:
+    if request.config.cache is None and extensions.keys() <= ({"thinking"} if route.provider == "anthropic" else set()):
         if is_openai or (route.provider == "openrouter" and facts.maker == "openai"):
             hints["cache"] = _for_openai(request.messages[:shared_turns], facts.charges_for_cache_writes)
         elif shared_turns and route.provider == "anthropic":
@@ -33,6 +36,12 @@ def with_hints(request: lm15.Request, route: Route, shared_turns: int) -> lm15.R
         elif shared_turns and route.provider == "openrouter" and route.model.startswith("anthropic/"):
             hints["cache"] = AnthropicCache(turn=shared_turns - 1 - len(request.messages))
     return replace(request, config=replace(request.config, **hints)) if hints else request
+
+
+def off_switch_for(request: lm15.Request, route: Route) -> str | None:
+    """For the effort "none" DSPy tells Anthropic nothing, which leaves its newer models thinking."""
+    is_wanted = effort_in(request.config) == "none" and "thinking" not in (request.config.extensions or {})
+    return facts_of(route).off_switch if is_wanted else None
 
 
 def _for_openai(shared: tuple[lm15.Message, ...], charges_for_writes: bool) -> lm15.CacheConfig | None:

@@ -1,4 +1,4 @@
-"""The one pace that all of a server's calls share. It slows when the server pushes back, and then recovers."""
+"""The pace that all calls to one model with one key share. It slows when the server pushes back, and then recovers."""
 
 import math
 import threading

@@ -16,7 +16,7 @@ from dspy import lm15
 from pydantic_core import from_json, to_json
 
 from medprompt_dspy.answers.reading import split_thinking
-from medprompt_dspy.calls.faults import error_in
+from medprompt_dspy.calls.faults import error_in, has_thought
 from medprompt_dspy.calls.models import Route
 from medprompt_dspy.calls.prices import Usage
 from medprompt_dspy.concurrency import Mode, on_disk_thread
@@ -32,6 +32,10 @@ from medprompt_dspy.support.text import shorten, well_formed
 
 T = TypeVar("T")
 Role = Literal["answer", "extra", "follow-up"]  # An extra is a further completion that `n` asked for.
+
+_TEMPLATED_ENDING = re.compile(r"^(?:<\w+>|\[\[ ## |\{|```)", re.MULTILINE)
+_SENTENCE_BREAK = re.compile(r"(?<=[.!?])\s+|\n")
+_STATES_ANSWER = re.compile(r"(?i:answer(?: is\b|\**:))|\[[A-Z, ]+\]\W*$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +60,7 @@ class Reply:
 
     @property
     def has_thought(self) -> bool:
-        return bool(self.usage.hidden_tokens) or any(part.type == "thinking" for part in self.response.message.parts)
+        return bool(self.usage.hidden_tokens) or has_thought(self.response)
 
     @property
     def truncated(self) -> bool:
@@ -66,6 +70,8 @@ class Reply:
     def trouble(self) -> str:
         """Why it may hold no answer."""
         if not self.truncated:
+            if self.has_thought and not self.text.strip():
+                return "The last reply held only thinking: lower the model's reasoning effort."
             return f"The last reply was: {shorten(self.text, 200)!r}"
         return f"The last reply was cut off after {self.usage.output_tokens:,} tokens" + (
             " while the model was thinking: raise max_tokens, or lower its reasoning effort."
@@ -85,6 +91,8 @@ def last_answer(replies: list[Reply]) -> Reply | None:
 def with_thinking_apart(request: lm15.Request, response: lm15.Response) -> lm15.Response:
     """Thinking that a server left in the text becomes a part of its own, so that no adapter reads it as the answer."""
     text = response_text(response) or ""
+    if not text.strip():
+        return _with_answer_apart(response)
     thinking, rest = split_thinking(text)
     # A signature may have an output of that name.
     if rest == text or re.search("`think(ing)?`", str(request.system)):
@@ -92,6 +100,21 @@ def with_thinking_apart(request: lm15.Request, response: lm15.Response) -> lm15.
     parts = [part for part in response.message.parts if part.type != "text"]
     thought = [lm15.ThinkingPart(thinking)] if thinking else []
     return replace(response, message=replace(response.message, parts=(*thought, *parts, lm15.TextPart(rest.strip()))))
+
+
+def _with_answer_apart(response: lm15.Response) -> lm15.Response:
+    """A server may file a whole reply as thinking. Only an answer that ends it counts, never a guess on the way."""
+    parts = response.message.parts
+    if response.finish_reason != "stop" or any(part.type not in ("text", "thinking") for part in parts):
+        return response
+    thinking = "\n".join(part.text for part in parts).strip()
+    answer = _SENTENCE_BREAK.split(thinking)[-1]
+    if thinking.endswith((">", "## ]]", "}", "```")) and (template := _TEMPLATED_ENDING.search(thinking)):
+        answer = thinking[template.start() :]
+    elif not _STATES_ANSWER.search(answer) or answer.endswith("?"):
+        return response
+    parts = (lm15.ThinkingPart(thinking.removesuffix(answer).strip()), lm15.TextPart(answer))
+    return replace(response, message=replace(response.message, parts=parts))
 
 
 def mended(response: lm15.Response) -> lm15.Response:
@@ -175,11 +198,14 @@ class Cache(NamedTuple):
     """DSPy's cache, under keys of our own."""
 
     when_full: Callable[[CacheError], None] | None = None
+    bars_thinking: bool = False
 
     async def fetch(self, key: str, mode: Mode) -> Stored | None:
         saved = await mode.run(_in_cache, dspy.cache.get, {"medprompt_reply": key})
         stored = saved and Stored.load(well_formed(saved))
-        return stored if stored and not error_in(stored.response) else None
+        if not stored or error_in(stored.response) or (self.bars_thinking and has_thought(stored.response)):
+            return None
+        return stored
 
     async def keep(self, key: str, stored: Stored, mode: Mode) -> Stored:
         if not await mode.run(put_in_cache, key, stored) and self.when_full:

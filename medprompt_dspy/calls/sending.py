@@ -18,6 +18,7 @@ from medprompt_dspy.calls.replies import Stored, mended
 from medprompt_dspy.calls.run import Run
 from medprompt_dspy.concurrency import Mode
 from medprompt_dspy.dspy_compat.hooks import OneTry
+from medprompt_dspy.support.digests import digest
 
 _NEVER_CUT = ("openai", "azure", "anthropic", "gemini")
 PAUSES = (0.5, 1, 2, 4)  # Seconds before each new try, and the last from then on.
@@ -25,7 +26,8 @@ PATIENCE_SECONDS = 600  # For a server that pushes every call back.
 
 
 @cache
-def _pace(provider: str | None, endpoint: str | None) -> Pace:
+def _pace(provider: str, endpoint: str | None, model: str, key_digest: str) -> Pace:
+    """A rate limit belongs to one key and one model."""
     return Pace()
 
 
@@ -37,7 +39,8 @@ def _cut_watch(name: str, endpoint: str | None, maker: str | None) -> CutWatch:
 class Sender:
     def __init__(self, lm: dspy.BaseLM, client: dict[str, Any], route: Route, run: Run | None, mode: Mode) -> None:
         self._model, self._route, self._run, self._mode = OneTry(lm, client), route, run, mode
-        self._pace = _pace(route.listed_as[0].removesuffix("-chat"), route.endpoint)
+        provider, model = route.listed_as
+        self._pace = _pace(provider.removesuffix("-chat"), route.endpoint, model, digest(str(route.api_key)))
         # A long run meets enough faults to outlast DSPy's usual retries.
         self._tries = 2 * (lm.num_retries + 1) if lm.num_retries else 1
 

@@ -10,7 +10,8 @@ import click
 import dspy
 
 import medprompt_dspy as mp
-from medprompt_dspy.calls.models import Facts, facts_of, is_open_weights, route_of
+from medprompt_dspy.calls.models import Facts, facts_of, is_open_weights, require_effort, route_of
+from medprompt_dspy.support.text import printable
 
 _LOCAL = "local/"
 _THROUGH_LITELLM = ("azure_ai/", "bedrock/", "vertex_ai/", "litellm_proxy/", "databricks/", "mistral/")
@@ -20,7 +21,7 @@ _OWN_OPTION = re.compile(r",\s*(?=[\w-]+=|(?:force-answer|flex)(?:,|$))")
 _FLEX_TIMEOUT = 900
 _TAKEN_BY = {
     "api_base": "a model that isn't local/",
-    "effort": "a reasoning model that isn't local/",
+    "effort": "a reasoning model",
     "flex": "one of OpenAI's models",
     "force_answer": "a local/ model",
 }
@@ -43,6 +44,8 @@ class Choice:
         self.options = {key: value for key, value in (self.shared | self.own).items() if value != ""}
 
     def _takes(self, option: str) -> bool:
+        if self.is_local and option == "effort":
+            return mp.local_lm(self.name.removeprefix(_LOCAL)).engine.template.can_think
         if self.is_local or option == "force_answer":
             return option not in _TAKEN_BY or (self.is_local and option == "force_answer")
         # A model that DSPy's table lacks may take anything.
@@ -64,18 +67,22 @@ class Choice:
 
     def lm(self, prices: Mapping[str, dict[str, float]]) -> dspy.LM:
         lm = self._lm(dict(self.options))
+        try:
+            require_effort(lm)
+        except dspy.LMUnsupportedFeatureError as error:
+            raise click.UsageError(printable(str(error))) from error
         if price := prices.get(self.name) or prices.get(lm.model):
             mp.set_price(lm.model, **price)
         return lm
 
     def _lm(self, options: dict[str, Any]) -> dspy.LM:
         for key, takers in _TAKEN_BY.items():
-            if options.get(key) and self.is_local != (key == "force_answer"):
+            if key != "effort" and options.get(key) and self.is_local != (key == "force_answer"):
                 raise click.UsageError(f"{key.replace('_', '-')} needs {takers}, and {self.name} isn't one.")
         effort, flex, forces = (options.pop(key, None) for key in ("effort", "flex", "force_answer"))
+        options = ({"reasoning_effort": effort} if effort else {}) | options
         if self.is_local:
             return mp.local_lm(self.name.removeprefix(_LOCAL), force_answer=bool(forces), **options)
-        options = ({"reasoning_effort": effort} if effort else {}) | options
         options = ({"service_tier": "flex", "timeout": _FLEX_TIMEOUT} if flex else {}) | options
         name = self.name
         if "api_base" not in options:

@@ -19,6 +19,7 @@ from transformers.cache_utils import DynamicCache
 from medprompt_dspy.answers.options import LETTERS
 from medprompt_dspy.answers.reading import CUE
 from medprompt_dspy.local.model import LocalModel, Read
+from medprompt_dspy.local.template import THOUGHT_MARKERS, missing_closer
 
 _MAX_BATCH = 8
 
@@ -39,6 +40,16 @@ class Written:
         text = self.text.partition(stop)[0]
         whole = sum(end <= len(text) for end in accumulate(len(scored.token) for scored in self.logprobs))
         return replace(self, text=text, logprobs=self.logprobs[:whole], truncated=False)
+
+    def after(self, given: str) -> Self:
+        return replace(self, text=given + self.text, logprobs=(_given(given), *self.logprobs)) if given else self
+
+    def with_thought_closed(self, opening: str) -> Self:
+        """`opening` is the marker that the prompt ended with, if any."""
+        if not (closer := missing_closer(opening + self.text)):
+            return self
+        given = f"\n{closer}\n\n"
+        return replace(self, text=self.text + given, logprobs=(*self.logprobs, _given(given)), forced=True)
 
 
 class Sampler:
@@ -151,13 +162,22 @@ class Decoder:
         return Written(text, tuple(logprobs), len(tokens), reused, truncated=len(tokens) == len(row))
 
 
-def direct_reply(model: LocalModel, prompt: list[int], count: int, sampler: Sampler) -> Written:
+def direct_reply(model: LocalModel, prompt: list[int], count: int, sampler: Sampler, thought: str = "") -> Written:
     """A reply such as "[B]". It is forced if the model would more likely have put no valid letter there."""
     letters = LETTERS[:count]
-    scores, reused = _weigh(model, prompt, "[", [f"{letter}]" for letter in letters])
+    scores, reused = _weigh(model, prompt, f"{thought}[", [f"{letter}]" for letter in letters])
     letter = _chosen(letters, scores, sampler.pick(scores))
     logprobs = (_given("["), letter, _given("]"))
-    return Written(f"[{letter.token}]", logprobs, len(logprobs), reused, forced=sum(map(math.exp, scores)) < 0.5)
+    is_forced = sum(map(math.exp, scores)) < 0.5
+    return Written(f"[{letter.token}]", logprobs, len(logprobs), reused, forced=is_forced).after(thought)
+
+
+def direct_after_thought(model: LocalModel, prompt: list[int], reply: Written, count: int, sampler: Sampler) -> Written:
+    """The reply's thinking, which has been closed, and then a direct reply in place of the rest."""
+    closer = next((closer for closer in THOUGHT_MARKERS.values() if closer in reply.text), None)
+    thought = f"{reply.text.partition(closer)[0]}{closer}\n\n" if closer else ""
+    direct = direct_reply(model, prompt, count, sampler, thought)
+    return replace(direct, tokens=reply.tokens, reused=reply.reused, forced=reply.forced or direct.forced)
 
 
 def with_forced_answer(model: LocalModel, prompt: list[int], reply: Written, count: int, *, several: bool) -> Written:

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import secrets
 from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +13,13 @@ from dspy import lm15
 
 from medprompt_dspy.answers.reading import read_answer, read_answers
 from medprompt_dspy.calls.context import ROLLOUT
+from medprompt_dspy.calls.models import effort_in, lacks_effort
 from medprompt_dspy.local.loading import LOADING, folder_revision, require_extra
 from medprompt_dspy.support.digests import digest
 
 if TYPE_CHECKING:
     from medprompt_dspy.local.decoding import Decoder, Written
+    from medprompt_dspy.local.template import ChatTemplate
 
 _DEFAULT_MAX_TOKENS = 256
 _DIRECT_TOKENS = 4
@@ -46,6 +49,7 @@ def local_lm(
         dtype: By default the model's own on a GPU, and float32 on a CPU, where rounding then doesn't make replies
             depend on which requests were read before or decoded together.
         **lm_options: Passed to `dspy.LM`, such as `cache`, `top_p`, `top_k`, `seed`, `stop` or `logprobs`.
+            A `reasoning_effort` of "none" turns the chat template's `enable_thinking` off, and any other turns it on.
 
     Example:
         >>> dspy.configure(lm=mp.local_lm("HuggingFaceTB/SmolLM2-135M-Instruct", force_answer=True))
@@ -80,12 +84,24 @@ class LocalEngine:
             self.settings["weights"] = self.revision
         self.identity = digest(dtype, self.revision or _ON_THE_HUB)
 
+    @property
+    def template(self) -> "ChatTemplate":
+        with LOADING:
+            return _template(self.name, self.revision)
+
     def complete(self, request: lm15.Request) -> lm15.Response:
         config, chat = request.config, _chat(request)
         with LOADING:
             decoder = _decoder(self.name, self.dtype, self.revision)
-        prompt = decoder.model.encode(chat)
-        reply = _reply(decoder, prompt, config, _seed(chat) if config.seed is None else config.seed)
+        model, effort = decoder.model, effort_in(config)
+        if effort and effort not in model.template.efforts:
+            raise lacks_effort(self.name, effort, model.template.efforts)
+        if effort == "none" and model.thinks(effort):
+            raise lacks_effort(self.name, effort, [])
+        if effort is None and "direct" in (config.extensions or {}) and "none" in model.template.efforts:
+            effort = "none"
+        prompt = model.encode(chat, effort)
+        reply = _reply(decoder, prompt, config, effort, _seed(chat) if config.seed is None else config.seed)
         scored = config.logprobs is not None or "direct" in (config.extensions or {})
         text = reply.text if reply.text.strip() else "(no reply)"
         return lm15.Response(
@@ -121,8 +137,22 @@ def _decoder(name: str, dtype: str | None, revision: str | None) -> "Decoder":
     from medprompt_dspy.local.decoding import Decoder
     from medprompt_dspy.local.model import LocalModel
 
-    try:
+    with _loading(name):
         return Decoder(LocalModel(name, dtype))
+
+
+@cache
+def _template(name: str, revision: str | None) -> "ChatTemplate":
+    from medprompt_dspy.local.template import ChatTemplate
+
+    with _loading(name):
+        return ChatTemplate(name)
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
     except (OSError, ValueError) as error:
         raise dspy.LMUnsupportedModelError(f"The model can't be loaded: {error}", model=name) from error
 
@@ -150,25 +180,31 @@ def _seed(chat: list[dict[str, str]]) -> int:
     return int(digest(chat, rollout)[:8], 16) if rollout else secrets.randbits(32)
 
 
-def _reply(decoder: "Decoder", prompt: list[int], config: lm15.Config, seed: int) -> "Written":
+def _reply(decoder: "Decoder", prompt: list[int], config: lm15.Config, effort: str | None, seed: int) -> "Written":
     # These import PyTorch, which takes seconds that a run from stored replies shouldn't spend.
-    from medprompt_dspy.local.decoding import Sampler, direct_reply, with_forced_answer
+    from medprompt_dspy.local.decoding import Sampler, direct_after_thought, direct_reply, with_forced_answer
 
     model, sampler = decoder.model, Sampler(config, seed)
     asked: dict[str, Any] = config.extensions or {}
-    max_tokens = _DIRECT_TOKENS if "direct" in asked else config.max_tokens or _DEFAULT_MAX_TOKENS
+    only_scores = "direct" in asked and not model.thinks(effort)
+    max_tokens = _DIRECT_TOKENS if only_scores else config.max_tokens or _DEFAULT_MAX_TOKENS
     if len(prompt) + max_tokens > model.context_length:
         raise lm15.ContextLengthError(
             f"{len(prompt):,} prompt tokens and {max_tokens:,} for the reply exceed {model.context_length:,}."
         )
-    if "direct" in asked:
+    if only_scores:
         return direct_reply(model, prompt, asked["direct"]["letters"], sampler)
     reply = decoder.write(prompt, max_tokens, sampler, config.logprobs)
     for stop in config.stop:
         reply = reply.before(stop)
-    if force := asked.get("force_answer"):
+    opening = model.template.opening(effort)
+    closed = reply.with_thought_closed(opening)
+    if "direct" in asked:
+        reply = direct_after_thought(model, prompt, closed, asked["direct"]["letters"], sampler)
+    elif force := asked.get("force_answer"):
         options, several = force["options"], force.get("several", False)
         read = read_answers if several else read_answer
-        if read(reply.text, options, truncated=reply.truncated, question=force.get("question", "")) is None:
-            return with_forced_answer(model, prompt, reply, len(options), several=several)
-    return reply
+        if read(opening + reply.text, options, truncated=reply.truncated, question=force.get("question", "")) is None:
+            reply = with_forced_answer(model, prompt, closed, len(options), several=several)
+    # Without the template's marker, a thought that was cut off would be read as the reply.
+    return reply.after(opening)

@@ -1,30 +1,26 @@
 """A chat model under `transformers`: its tokens, and one forward pass that skips what it has read before."""
 
-import re
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
 from copy import deepcopy
-from functools import cached_property, partial
+from functools import cached_property
 from hashlib import blake2b
-from itertools import takewhile
-from pathlib import Path
+from itertools import chain, takewhile
 from typing import NamedTuple
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from medprompt_dspy.local.loading import quiet_loading
+from medprompt_dspy.local.template import THOUGHT_MARKERS, TRIAL_CHAT, ChatTemplate, folder_of
 
 _MAX_BYTES = 4 * 2**30
 _MAX_TOKENS = 16_000
 
 _Layers = list[tuple[torch.Tensor, torch.Tensor]]
 """Each layer's keys and values, shaped (batch, heads, tokens, width)."""
-
-_FILES = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors"]
 
 
 class Read(NamedTuple):
@@ -37,7 +33,7 @@ class LocalModel:
     def __init__(self, name: str, dtype: str | None) -> None:
         self.device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
         dtype = dtype or ("float32" if self.device.type == "cpu" else "auto")
-        folder = name if Path(name).is_dir() else snapshot_download(name, allow_patterns=_FILES, ignore_patterns="*/*")
+        folder = folder_of(name, "model*.safetensors")
         with quiet_loading():
             self.network = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
         self.network.to(self.device).eval()
@@ -46,24 +42,33 @@ class LocalModel:
             head = deepcopy(self.network.get_output_embeddings()).float()
             head.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
             self.network.set_output_embeddings(head)
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        if not self.tokenizer.chat_template:
-            raise ValueError("it has no chat template")
+        self.template = ChatTemplate(folder)
+        self.tokenizer = self.template.tokenizer
         self.context_length = getattr(self.network.config.get_text_config(), "max_position_embeddings", 2**20)
         stops = self.network.generation_config.eos_token_id
         self.stops = {*(stops if isinstance(stops, list) else [stops]), self.tokenizer.eos_token_id} - {None}
-        markers = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
-        self._markers = re.compile("|".join(map(re.escape, markers)) or "$^")
+        # Without its markers, thinking would be read as the reply.
+        markers, added = " ".join(chain(*THOUGHT_MARKERS.items())), self.tokenizer.added_tokens_decoder
+        self._unwritten = {token for token, piece in added.items() if piece.special and piece.content not in markers}
         # Sliding windows and recurrent layers can't be cut back to a shared prefix.
         layers = DynamicCache(config=self.network.config).layers
         self.prefixes = Prefixes() if all(type(layer) is DynamicLayer for layer in layers) else None
         self.busy = threading.RLock()
 
-    def encode(self, chat: list[dict[str, str]]) -> list[int]:
-        # A zero-width space keeps text that looks like the template's markers from acting as them.
-        defuse = partial(self._markers.sub, lambda marker: f"{marker[0][0]}\u200b{marker[0][1:]}")
-        chat = [{**turn, "content": defuse(turn["content"])} for turn in chat]
-        return self._tokens(self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
+    def encode(self, chat: list[dict[str, str]], effort: str | None = None) -> list[int]:
+        return self._tokens(self.template.render(chat, effort))
+
+    def thinks(self, effort: str | None) -> bool:
+        if effort and self.template.can_think:
+            return effort != "none"
+        return bool(self.template.opening(effort)) or self._opens_thought
+
+    @cached_property
+    def _opens_thought(self) -> bool:
+        """Whether it starts to think by itself, which no template shows."""
+        added = self.tokenizer.get_added_vocab()
+        openers = {added[piece] for piece in added if any(opener.startswith(piece) for opener in THOUGHT_MARKERS)}
+        return bool(openers) and int(self.read(self.encode(TRIAL_CHAT)).logprobs.argmax()) in openers
 
     def encode_reply(self, text: str) -> list[int]:
         """As it is spelt after a line break. Some tokenizers put a space before a text that stands alone."""
@@ -74,7 +79,7 @@ class LocalModel:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def decode(self, tokens: list[int]) -> str:
-        return self.tokenizer.decode(tokens, skip_special_tokens=True)
+        return self.tokenizer.decode([token for token in tokens if token not in self._unwritten])
 
     @cached_property
     def opening_brackets(self) -> list[int]:

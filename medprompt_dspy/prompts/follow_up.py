@@ -33,7 +33,7 @@ _OPENS_WITH_LETTERS = re.compile(r"\W{0,3}?(\[[A-Z, ]{1,100}\])[^\[]*")
 
 async def from_prose(signature: Any, inputs: dict[str, Any], reply: Reply | None, mode: Mode) -> dict[str, Any]:
     """A reply that ignores an adapter's template may still state its answer, or the model may when it is asked."""
-    if not (reply and reply.text.strip()):
+    if not (reply and _said_in(reply)):
         return {}
     if outputs := read_outputs(signature, inputs, reply.text, reply.truncated):
         return outputs
@@ -70,6 +70,13 @@ def local_hints(lm: Any, adapter: Any, signature: Any, inputs: dict[str, Any]) -
     return {"force_answer": asked}
 
 
+def _said_in(reply: Reply) -> str:
+    """What the model can be asked about: its reply, or its finished thinking if that is all there is."""
+    if reply.text.strip():
+        return reply.text
+    return "" if reply.truncated else reply.thinking
+
+
 async def _ask_for_the_letter(reply: Reply, kind: AnswerKind, mode: Mode) -> Any:
     """The answer, or None if the model declines or is unclear again."""
     if reply.truncated and ATTEMPT.get():
@@ -79,7 +86,7 @@ async def _ask_for_the_letter(reply: Reply, kind: AnswerKind, mode: Mode) -> Any
     thinks = reply.has_thought or facts_of(route_of(reply.lm, reply.client)).thinks(config)
     limit = config.max_tokens if thinks else min(config.max_tokens or _MAX_TOKENS, _MAX_TOKENS)
     turns = (
-        lm15.Message.assistant(reply.text),
+        lm15.Message.assistant(_said_in(reply) or reply.text),
         lm15.Message.user(_ASK_FOR_SEVERAL if isinstance(kind, SeveralOptions) else _ASK_FOR_ONE),
     )
     request = replace(

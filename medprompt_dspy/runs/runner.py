@@ -21,7 +21,7 @@ from medprompt_dspy.calls.batch import check_batchable
 from medprompt_dspy.calls.budget import Account
 from medprompt_dspy.calls.context import ARCHIVE, HIDDEN, ROLLOUT, RUN, Rollout, Transcript
 from medprompt_dspy.calls.gateway import spending_as
-from medprompt_dspy.calls.models import explain, is_local, route_of
+from medprompt_dspy.calls.models import explain, is_local, require_effort, route_of
 from medprompt_dspy.calls.prices import Usage
 from medprompt_dspy.calls.replies import Archive, NewRequest
 from medprompt_dspy.calls.run import Handled, Run
@@ -109,6 +109,7 @@ def check(job: Job, run: Run) -> None:
         check_batchable(program, [*job.models])
     # A module of the user's may never call the models that it seems to have.
     for lm in () if runs_own_code(program) else job.models:
+        require_effort(lm)
         run.budget.require_price(route_of(lm))
         if is_local(lm) and any(pictures_in(item.inputs.get("images")) for item in items):
             raise ValueError(f"The questions have pictures, and {lm.model} reads only text.")

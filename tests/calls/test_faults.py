@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 
 import dspy
 import pytest
@@ -10,6 +11,9 @@ import medprompt_dspy as mp
 from evals.loopback import Fault as Sends
 from medprompt_dspy.calls import sending
 from medprompt_dspy.calls.faults import Fault, fault_of
+from medprompt_dspy.calls.models import route_of
+from medprompt_dspy.calls.pace import Turn
+from medprompt_dspy.concurrency import SYNC
 from tests.calls.test_gateway import always
 from tests.conftest import lm_at
 from tests.simulated import ASKED, bank, compiled, knows, medprompt
@@ -63,6 +67,8 @@ SIGNALS = [
     (SERVED, 200, chat(None, "content_filter"), Fault.REFUSED),
     (OPENAI, 400, openai("Unsupported parameter: 'temperature' is not supported with this model."), Fault.HOPELESS),
     (OPENAI, 400, openai("No.", "unsupported_value"), Fault.HOPELESS),
+    (GEMINI, 400, gemini("INVALID_ARGUMENT", "Thinking level is unsupported: THINKING_LEVEL_MINIMAL"), Fault.HOPELESS),
+    (GEMINI, 400, gemini("INVALID_ARGUMENT", "'minimal' is not a supported thinking level."), Fault.HOPELESS),
     (
         CLAUDE,
         400,
@@ -164,6 +170,20 @@ def test_a_server_whose_slots_share_one_context_gets_fewer_calls_at_once(server)
         assert len(program(**ASKED).demos) == 2
 
 
+def pace_of(lm):
+    return sending.Sender(lm, {}, route_of(lm), None, SYNC)._pace
+
+
+def test_a_rate_limit_holds_back_only_its_own_key_and_model(server):
+    fault = Sends(429)
+    fault.retry_after = "300"
+    server.model = always(fault)
+    with pytest.raises(dspy.LMRateLimitError):
+        medprompt(k=0, votes=1)(**ASKED, lm=lm_at(server, num_retries=0))
+    models = [lm_at(server, model_type="chat"), lm_at(server, api_key="another"), lm_at(server, OPENAI)]
+    assert [isinstance(pace_of(lm).start(time.monotonic()), Turn) for lm in models] == [False, True, True]
+
+
 def test_a_server_whose_queue_outlasts_the_timeout_gets_fewer_calls_at_once(server):
     released = threading.Event()
     server.model = lambda call: (len(server.calls) <= 4 and released.wait(60), knows(call))[1]
@@ -172,7 +192,7 @@ def test_a_server_whose_queue_outlasts_the_timeout_gets_fewer_calls_at_once(serv
             assert not mp.evaluate(medprompt(k=0, votes=1), bank(4), progress=False).errors
     finally:
         released.set()
-    assert sending._pace("vllm", server.url).width <= 2
+    assert pace_of(lm_at(server, SERVED)).width <= 2
 
 
 def test_an_address_that_lacks_v1_is_pointed_out(server):

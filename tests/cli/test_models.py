@@ -1,13 +1,17 @@
 """What `--model` and the options beside it come to."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import click
 import pytest
 
+from evals.loopback import Fault
 from medprompt_dspy.cli.models import Choice, check_shared, embedder_of
-from tests.conftest import KEY
+from tests.calls.test_gateway import always
+from tests.conftest import KEY, ROOT
 from tests.simulated import bank, knows, right_letter, write_bank
 
 SERVER = "http://127.0.0.1:8000/v1"  # Never called.
@@ -32,9 +36,9 @@ def test_a_providers_prefix_is_not_part_of_a_served_name(name, model):
 
 def test_a_mixed_list():
     shared = {"api_base": SERVER, "force_answer": True, "effort": "low", "max_tokens": 9}
-    texts = ("local/tiny", 'mine,stop=["a,b"],max-tokens=7', "openai/gpt-6-luna,api-base=,flex")
+    texts = ("local/tiny,effort=", 'mine,stop=["a,b"],max-tokens=7', "openai/gpt-6-luna,api-base=,flex")
     local, served, hosted = choices = [Choice(text, shared) for text in texts]
-    assert len(check_shared(choices, shared)) == 3
+    assert len(check_shared(choices, shared)) == 2
     assert local.options == {"force_answer": True, "max_tokens": 9}
     assert served.options == {"api_base": SERVER, "effort": "low", "stop": ["a,b"], "max_tokens": 7}
     assert hosted.lm({}).kwargs["service_tier"] == "flex" and "api_base" not in hosted.options
@@ -48,6 +52,7 @@ def test_a_mixed_list():
         (["local/tiny"], {"api_base": SERVER}, "--api-base needs"),
         ([NANO], {"force_answer": True}, "needs a local/ model"),
         ([NANO], {"effort": "low"}, "needs a reasoning model"),
+        (["openai/gpt-6-astra"], {"effort": "none"}, "can't stop thinking.*low, medium, high"),
         ([f"{NANO},force-answer"], {}, "isn't one"),
         ([f"{NANO},{NANO}"], {}, "one --model for each"),
     ],
@@ -96,6 +101,16 @@ def test_a_soft_panel_is_saved_and_needs_its_models_again(cli, server):
     cli("eval", "samples", "--program", "panel.json", "--model", NANO, "--limit", 2, "--out", "run")
     assert len(json.loads(Path("run/settings.json").read_text())["settings"]["models"]) == 2
     assert "vote of all" in cli("ablate", "train.jsonl", "--k", 0, "--model", NANO, *panel, "--out", "steps").stdout
+
+
+def test_an_error_is_the_last_word_where_processes_are_not_forked(server, monkeypatch):
+    """That is the default from Python 3.14 on, and on macOS."""
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    server.model = always(Fault(401, "Bad key."))
+    code = "import multiprocessing as m; m.set_start_method('spawn'); from medprompt_dspy.cli import main; main()"
+    line = ["eval", "samples", "--k", "0", "--model", f"mine,api-base={server.url}", "--out", "run"]
+    finished = subprocess.run([sys.executable, "-c", code, *line], capture_output=True, text=True, timeout=600)
+    assert finished.returncode == 1 and "Bad key." in finished.stderr.splitlines()[-1]
 
 
 def test_a_models_own_server_gets_no_key_and_the_asked_mark_shows(cli, server):
