@@ -48,7 +48,7 @@ def test_list_prices(model, tier, a_million):
     [
         ("openai/gpt-6-luna", {"temperature": 0.7, "reasoning_effort": "none"}),
         ("openai/gpt-6-astra", {}),
-        ("anthropic/claude-sonnet-5", {}),
+        ("anthropic/claude-sonnet-5", {"reasoning_effort": "none"}),
         ("anthropic/claude-haiku-4-5", {"temperature": 0.7}),
     ],
 )
