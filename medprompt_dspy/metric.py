@@ -33,10 +33,14 @@ def correct(
     if in_any_order and isinstance(key, SEVERAL):
         sides = ((key, answer), (answer, key))
         is_right = all(any(kind.same(one, other) for other in those) for ones, those in sides for one in ones)
+    elif in_any_order and not equal:
+        is_right = same_value(key, answer, in_any_order=True)
     else:
         is_right = kind.same(key, answer)
     return is_right and all(
-        same_value(example[name], prediction[name]) for name in others if name in example and "options" not in example
+        same_value(example[name], prediction[name], in_any_order=in_any_order)
+        for name in others
+        if name in example and "options" not in example
     )
 
 

@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
+from enum import Enum
 from typing import Any, Protocol
 
 import dspy
@@ -177,27 +178,35 @@ def place_among(answers: list[Any], answer: Any, same: Equal) -> int:
     return len(answers) - 1
 
 
-def same_value(first: Any, second: Any) -> bool:
+def same_value(first: Any, second: Any, *, in_any_order: bool = False) -> bool:
     """Equal but for case, spacing, quotes, a closing full stop, or the way a number is written."""
-    return canonical(first) == canonical(second)
+    return canonical(first, in_any_order) == canonical(second, in_any_order)
 
 
-def canonical(value: Any) -> Hashable:
-    if isinstance(value, set | frozenset):
+def are_labels(value: Any) -> bool:
+    """Whether it is a set, or a list of distinct texts. A list of readings has an order and repeats to keep."""
+    if isinstance(value, list):
+        return all(isinstance(member, str | Enum) for member in value) and len(set(value)) == len(value)
+    return isinstance(value, set | frozenset)
+
+
+def canonical(value: Any, in_any_order: bool = False) -> Hashable:
+    """With `in_any_order`, a list of labels counts as a set, wherever it stands."""
+    if isinstance(value, set | frozenset) or (in_any_order and are_labels(value)):
         return frozenset(map(canonical, value))
     value = jsonable(value)
     if isinstance(value, dict):
-        return frozenset((key, canonical(item)) for key, item in value.items())
+        return frozenset((key, canonical(item, in_any_order)) for key, item in value.items())
     if isinstance(value, list):
-        return tuple(map(canonical, value))
-    return None if value is None else _canonical_text(str(value))
+        return tuple(canonical(item, in_any_order) for item in value)
+    return None if value is None else _canonical_text(str(value), in_any_order)
 
 
-def _canonical_text(text: str) -> Hashable:
+def _canonical_text(text: str, in_any_order: bool) -> Hashable:
     text = one_line(unicodedata.normalize("NFC", text))
     if text.startswith(("[", "{")):
         try:
-            return canonical(json.loads(text))
+            return canonical(json.loads(text), in_any_order)
         except (ValueError, RecursionError):
             pass
     text = text.casefold().replace("−", "-").replace("_", " ")

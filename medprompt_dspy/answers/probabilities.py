@@ -16,17 +16,19 @@ _SPACES = str.maketrans("Ġ▁Ċ", "  \n")
 _AROUND = " \n\r\t[](){}*\"'`.:,<>/$\\Ġ▁Ċ"
 _BEFORE_AN_ANSWER = re.compile(r"(?i)(?:\[|boxed|answer(?: is)?(?:\W+option)?)\W*\Z")
 _LOOKS_BACK = 40  # Characters.
+_PLACEHOLDER = -1000  # A log-probability under this, such as -9999, is a server's way to say that it has none.
+_MOST_CHANCE = 1.5  # Rounding can take one place's chances a little past 1.
 
 
 def letter_probabilities(
     tokens: Sequence[lm15.TokenLogprob], reply: str, answer: str, options: int
 ) -> dict[int, float]:
-    """By position shown. Only the chosen letter's if no rivals are listed, and empty if its token isn't found."""
+    """By position shown. Only the chosen letter's if no rivals are listed, and empty if there are no usable ones."""
     place = _place_of(answer, [token.token for token in tokens], reply)
-    if place is None:
+    if place is None or not _is_usable(tokens[place], tokens):
         return {}
     found = _by_letter(tokens[place], options)
-    if place and tokens[place - 1].token.strip() == "[":
+    if place and _is_bare_bracket(tokens[place - 1].token):
         # A vocabulary may spell "[A" as one token and "[B" as two, which puts A's chance one place earlier.
         joined = _by_letter(tokens[place - 1], options, holding="[")
         if any(joined.values()):
@@ -34,6 +36,14 @@ def letter_probabilities(
             total = bracket + sum(joined.values())
             return {at: (bracket * found[at] + joined[at]) / total for at in {*found, *joined}}
     return found
+
+
+def behind_bracket(tokens: Sequence[lm15.TokenLogprob], reply: str, answer: str) -> float:
+    """Where the answer is one token such as "[A", the chance of a bare "[". No server says which letter came next."""
+    place = _place_of(answer, [token.token for token in tokens], reply)
+    if place is None or "[" not in tokens[place].token:
+        return 0.0
+    return sum(_chance(rival) for rival in tokens[place].top if _is_bare_bracket(rival.token))
 
 
 def letter_in(token: str) -> int | None:
@@ -61,11 +71,35 @@ def _place_of(answer: str, tokens: list[str], reply: str) -> int | None:
     return None
 
 
+def _is_usable(chosen: lm15.TokenLogprob, tokens: Sequence[lm15.TokenLogprob]) -> bool:
+    """A sure model gives a log-probability of 0, and so does a server that worked none out."""
+    if not 0 < sum(map(_chance, _candidates(chosen))) < _MOST_CHANCE:
+        return False
+    if _is_measured(chosen):
+        return True
+    # Under speculative decoding, llama.cpp lists rivals for the tokens that it scored, and gives the others 0.
+    was_skipped = not chosen.top and any(token.top for token in tokens)
+    return not was_skipped and any(map(_is_measured, tokens))
+
+
+def _is_measured(token: lm15.TokenLogprob) -> bool:
+    return any(_PLACEHOLDER < candidate.logprob < 0 for candidate in _candidates(token))
+
+
+def _is_bare_bracket(token: str) -> bool:
+    return token.endswith("[") and not token.strip(_AROUND)
+
+
+def _candidates(chosen: lm15.TokenLogprob) -> Sequence[lm15.TokenLogprob | lm15.TopLogprob]:
+    """The chosen token and its rivals."""
+    is_listed = any(rival.token == chosen.token for rival in chosen.top)
+    return chosen.top if is_listed else (*chosen.top, chosen)
+
+
 def _by_letter(chosen: lm15.TokenLogprob, options: int, holding: str = "") -> dict[int, float]:
     """A letter's spellings add up, even those that a server decodes to the same text."""
-    is_listed = any(rival.token == chosen.token for rival in chosen.top)
     found: dict[int, float] = defaultdict(float)
-    for rival in chosen.top if is_listed else (*chosen.top, chosen):
+    for rival in _candidates(chosen):
         position = letter_in(rival.token)
         if position is not None and position < options and holding in rival.token:
             found[position] += _chance(rival)

@@ -70,9 +70,10 @@ def note_refusal(request: lm15.Request, route: Route) -> None:
 
 def trimmed(response: lm15.Response) -> lm15.Response:
     """With rivals only for the tokens that could be an answer or open one. The rest would only fill the store."""
+    first_with_rivals = next((token for token in response.logprobs or () if token.top), None)  # Shows that it has any.
     tokens = tuple(
         token
-        if "[" in token.token or letter_in(token.token) is not None
+        if token is first_with_rivals or "[" in token.token or letter_in(token.token) is not None
         else lm15.TokenLogprob(token.token, token.logprob)
         for token in response.logprobs or ()
     )

@@ -63,10 +63,13 @@ def readable(prediction: Any, *, details: bool) -> str:
     elif prediction.get("reasoning"):
         # Indented, so that no line of the model's can pass for ours.
         lines += [textwrap.indent(prediction.reasoning, "  "), ""]
-    notes = [totals(prediction.votes)]
+    by_field = prediction.get("votes_by_field", {})
+    notes = [f"{shorten(name, 40)} ({totals(votes)})" for name, votes in by_field.items()] or [totals(prediction.votes)]
     for mark in ("spoiled", *_MARKS):
         if count := sum(getattr(ballot, mark) for ballot in prediction.ballots):
             notes.append(f"{count} {mark}")
+    if prediction.ballots_without_probabilities:
+        notes.append(f"{prediction.ballots_without_probabilities} without probabilities")
     if prediction.stopped_early:
         notes.append("stopped early")
     if "abstained" in prediction:

@@ -53,6 +53,7 @@ from medprompt_dspy.studies.suspects import SuspectKeys
 from medprompt_dspy.support.digests import jsonable
 from medprompt_dspy.support.outputs import FOLDER_FORMAT
 from medprompt_dspy.support.text import shorten
+from medprompt_dspy.voting.ballot import without_probabilities
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -245,6 +246,7 @@ class Evaluation(Viewable):
         """The contents of `summary.json`."""
         records, settings = self.records, self.settings
         ballots = [ballot for record in records for ballot in record.ballots]
+        is_soft = any(voting.get("soft") for voting in settings["voting"])
         copies = {each.id: each for each in records if each.near_copy}
         clean = [record for record in records if record.id not in copies]
         without_copies = self.estimate if not copies else accuracy_of(clean) if clean else None
@@ -269,6 +271,7 @@ class Evaluation(Viewable):
             asked_ballots=sum(ballot.asked for ballot in ballots),
             forced_ballots=sum(ballot.forced for ballot in ballots),
             truncated_ballots=sum(ballot.truncated for ballot in ballots),
+            ballots_without_probabilities=without_probabilities(ballots) if is_soft else 0,
             short_of_demos=len({record.id for record in records if record.short_of_demos}),
             near_copies=[
                 NearCopy(key, shorten(title_of(each.inputs), 240), each.near_copy or "") for key, each in copies.items()

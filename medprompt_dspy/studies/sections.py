@@ -110,6 +110,11 @@ def _cautions(summary: Summary) -> Iterator[str]:
             f"Of {counted(summary.ballots, 'ballot')}, {summary.spoiled_ballots:,} held no readable answer, and "
             f"{summary.truncated_ballots:,} reached max_tokens."
         )
+    if summary.ballots_without_probabilities:
+        yield (
+            f"Of {counted(summary.ballots, 'ballot')}, {summary.ballots_without_probabilities:,} had no usable "
+            "probabilities. In a soft vote, such a ballot gives its whole weight to its answer."
+        )
     if calibrated := summary.calibrated:
         promises = (
             f"Calibrated to keep error under {promise['max_error']:.1%} with probability {promise['probability']:.1%}. "

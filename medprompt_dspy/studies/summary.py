@@ -219,6 +219,7 @@ class Summary:
     asked_ballots: int
     forced_ballots: int
     truncated_ballots: int
+    ballots_without_probabilities: int  # In a soft vote.
     short_of_demos: int
     near_copies: list[NearCopy]
     without_near_copies: Estimate | None

@@ -1,5 +1,6 @@
 """A ballot: the module is run under one order of the options, and read for its vote."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import dspy
 from medprompt_dspy.answers.kinds import kind_of
 from medprompt_dspy.answers.options import LETTERS, POSITIONS, Lettered, options_in
 from medprompt_dspy.answers.orders import Order
-from medprompt_dspy.answers.probabilities import letter_probabilities
+from medprompt_dspy.answers.probabilities import behind_bracket, letter_probabilities
 from medprompt_dspy.calls.batch import Deferred
 from medprompt_dspy.calls.context import ROLLOUT, Rollout, Transcript
 from medprompt_dspy.calls.gateway import through_gateway
@@ -37,6 +38,7 @@ class Ballot:
         asked: The reply stated no clear answer, so one more turn asked the model for its letter.
         model, usage, weight: Who cast it, what all its calls cost, and what it adds to the count.
         probabilities: In a soft vote, how its weight is spread over the caller's letters, if the model said.
+        unnamed_rival: How likely the model was to write some other letter, where its probabilities don't say which.
         thinking: What a reasoning model thought apart from its reply, if the provider shows it.
     """
 
@@ -53,15 +55,29 @@ class Ballot:
     weight: float = 1.0
     probabilities: dict[str, float] | None = None
     thinking: str = ""
+    unnamed_rival: float = 0.0
 
     @property
     def shown(self) -> str:
         """The order, in the caller's letters."""
         return " ".join(LETTERS[position] for position in self.order or ())
 
+    @property
+    def proven(self) -> float:
+        """How much of its vote is evidence of certainty: none without probabilities, and less for an unnamed rival."""
+        if not self.probabilities:
+            return 0.0
+        first, second, *_ = [*sorted(self.probabilities.values(), reverse=True), 0.0]
+        return 1 - min(1.0, max(0.0, self.unnamed_rival - second) / first)
+
     def toDict(self) -> dict[str, Any]:
         """What DSPy calls when it writes a prediction as JSON."""
         return asdict(self)
+
+
+def without_probabilities(ballots: Iterable[Ballot]) -> int:
+    """How many of a soft vote's ballots cast their whole weight, for want of usable probabilities."""
+    return sum(not (ballot.spoiled or ballot.probabilities) for ballot in ballots)
 
 
 class NoAnswerError(RuntimeError):
@@ -117,8 +133,8 @@ async def cast_once(
         if (answer := kind.read(value)) is not None or (order is None and value is None):
             ballot = replace(ballot, vote=kind.mapped(answer, order or ()), spoiled=False)
             # What an inner vote gives is no one reply's answer.
-            if rollout.alternatives and order and step and not transcript.of(Ballot):
-                ballot = replace(ballot, probabilities=_probabilities(step, answer, shown, order))
+            if rollout.alternatives and step and not transcript.of(Ballot):
+                ballot = _with_probabilities(ballot, step, answer, shown)
     transcript.note_reading(readable=not ballot.spoiled)
     return Cast(ballot, outputs, transcript)
 
@@ -157,18 +173,24 @@ def _spoiled_ballot(order: Order | None, replies: list[Reply], usage: Usage) -> 
     )
 
 
-def _probabilities(step: PredictorCall, answer: Any, shown: dict[str, Any], order: Order) -> dict[str, float] | None:
-    """By the caller's letters. None if the program changed the options or the answer: the letters aren't its own."""
-    if not (isinstance(answer, str) and shows_options(step.inputs, shown["options"])):
-        return None
+def _with_probabilities(ballot: Ballot, step: PredictorCall, answer: Any, shown: dict[str, Any]) -> Ballot:
+    """It gets none if the program changed the options or the answer: the letters aren't its own."""
+    order = ballot.order
+    if not (order and isinstance(answer, str) and shows_options(step.inputs, shown["options"])):
+        return ballot
     reply = next((reply for reply in reversed(step.replies) if reply.role != "extra"), None)
     said = [step.outputs.answer] if "answer" in step.outputs else step.outputs.values()
     if not reply or answer not in map(kind_of(shown).read, said):
-        return None
-    if not (found := letter_probabilities(reply.response.logprobs or (), reply.text, answer, len(order))):
-        return None
+        return ballot
+    tokens = reply.response.logprobs or ()
+    if not (found := letter_probabilities(tokens, reply.text, answer, len(order))):
+        return ballot
     shares = spread(POSITIONS[answer], found, len(order))
-    return {LETTERS[position]: float(shares[order.index(position)]) for position in range(len(order))}
+    return replace(
+        ballot,
+        probabilities={LETTERS[position]: float(shares[order.index(position)]) for position in range(len(order))},
+        unnamed_rival=behind_bracket(tokens, reply.text, answer) if len(found) < len(order) else 0.0,
+    )
 
 
 def _may_be_cut(value: Any, reply: Reply | None) -> bool:

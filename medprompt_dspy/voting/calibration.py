@@ -21,6 +21,9 @@ from medprompt_dspy.support.digests import digest
 # best of them may be picked afterwards. The unanimous votes are the fewest and the likeliest to pass, so they get most.
 _THRESHOLDS = {1.0: 0.5, 0.75: 0.125, 0.5: 0.125, 0.25: 0.125, 0.0: 0.125}
 _GRADED_STEPS, _GRADED_STARTS = 50, 5
+# In the first edition a tie always went to the answer voted first, any ballot could end a soft vote by its lead, and
+# one output was voted on whole.
+_RULES = 2
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Calibration:
         margins, confidences: The fitted chance of being right at each margin seen.
         conditions: The part of the program's description that must not change.
         witness: Where the program has code of the user's own, one validation question and the replies to it.
+        rules: The edition of the rules of voting that it was measured under, which its vote goes on following.
     """
 
     max_error: float
@@ -46,6 +50,7 @@ class Calibration:
     confidences: list[float]
     conditions: dict[str, Any]
     witness: dict[str, Any] | None = field(default=None, repr=False)
+    rules: int = field(default=1, repr=False)
 
     @classmethod
     def fit(
@@ -91,6 +96,7 @@ class Calibration:
             margins=seen.tolist(),
             confidences=isotonic_regression(rates, weights=sizes).x.tolist(),
             conditions=conditions,
+            rules=_RULES,
         )
 
     def judge(self, margin: float) -> tuple[float, bool]:

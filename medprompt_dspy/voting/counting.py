@@ -3,6 +3,9 @@
 `marks[..., ballot, answer]` is the share of its weight that a ballot gives an answer: one-hot for a counted ballot,
 probabilities for a soft one, and zeros for a spoiled one. The heaviest answer wins. A tie goes to the answer voted
 first: the one with more on the earliest ballot that tells them apart, and failing that the earlier column.
+
+`ranks` numbers each ballot's model. Given those, a tie first goes to the answer with more from the last model that
+tells them apart. A replay takes none.
 """
 
 from collections.abc import Mapping, Sequence
@@ -63,9 +66,9 @@ def temper(marks: ArrayLike, temperature: ArrayLike) -> Floats:
     return powers / np.where(total > 0, total, 1)
 
 
-def winner(marks: ArrayLike, weights: Sequence[float] | None = None) -> int:
+def winner(marks: ArrayLike, weights: Sequence[float] | None = None, ranks: Sequence[int] = ()) -> int:
     """The column that leads one question's ballots so far, or -1. Weights of ballots yet to come are ignored."""
-    return _race(_points(marks, weights))[0]
+    return _race(_points(marks, weights), ranks)[0]
 
 
 def margin(marks: ArrayLike, weights: Sequence[float] | None = None) -> float:
@@ -75,17 +78,28 @@ def margin(marks: ArrayLike, weights: Sequence[float] | None = None) -> float:
     return _race(points)[1] / (cast * _POINTS) if cast else 0.0
 
 
-def sure_to_be_needed(marks: ArrayLike, weights: Sequence[float], leads: Leads, stop_early: bool) -> int:
+def sure_to_be_needed(
+    marks: ArrayLike,
+    weights: Sequence[float],
+    leads: Leads,
+    stop_early: bool,
+    ranks: Sequence[int] = (),
+    proven: Sequence[float] = (),
+) -> int:
     """The fewest further ballots after which one question's voting could stop; zero if it stops now.
 
-    Voting stops soonest if they all go to the leader.
+    Voting stops soonest if they all go to the leader. With `proven`, only that share of each ballot builds a lead for
+    `leads`, though all of it counts against one.
     """
     points = _points(marks, weights)
-    _, lead, safe_lead = _race(points)
+    _, lead = _race(points)
+    proven_lead = _proven_lead(points, proven) if proven else lead
     cast, weight_by, enough = len(points), _weight_by(weights), _enough(leads)
-    for end in range(cast, len(weights)):
+    for end in range(max(cast, 1), len(weights)):
         gained, left = weight_by[end] - weight_by[cast], weight_by[-1] - weight_by[end]
-        if end and (lead + gained >= enough[end - 1] or (stop_early and safe_lead + gained >= left)):
+        if proven_lead + gained >= enough[end - 1] or (stop_early and lead + gained > left):
+            return end - cast
+        if stop_early and lead + gained == left and (not left or _wins_every_tie(points, weights, ranks, end)):
             return end - cast
     return len(weights) - cast
 
@@ -152,12 +166,35 @@ def _points(marks: ArrayLike, weights: Sequence[float] | None) -> Ints:
     return np.rint(shares * _POINTS).astype(np.int64)
 
 
-def _race(points: Ints) -> tuple[int, int, int]:
-    """One question's leader, its lead, and the most that any rival could gain without winning."""
-    totals = points.sum(0).tolist()
-    answers = [(total, points[:, answer].tolist(), -answer) for answer, total in enumerate(totals) if total]
+def _race(points: Ints, ranks: Sequence[int] = ()) -> tuple[int, int]:
+    """One question's leader, and its lead."""
+    models = np.array(ranks[: len(points)])
+    by_model = [points[models == rank].sum(0) for rank in sorted(set(models), reverse=True)]
+    columns = np.vstack([points.sum(0), *by_model, points]).T.tolist()
+    answers = sorted(([*column, -answer] for answer, column in enumerate(columns) if column[0]), reverse=True)
     if not answers:
-        return -1, 0, 0
-    # An answer that no ballot has named yet is always a rival.
-    (top, *precedence), (second, *rivals_precedence), *_ = [*sorted(answers, reverse=True), (0, [], 0)]
-    return -max(answers)[2], top - second, top - second - (rivals_precedence > precedence)
+        return -1, 0
+    first, second, *_ = [*answers, [0]]
+    return -first[-1], first[0] - second[0]
+
+
+def _wins_every_tie(points: Ints, weights: Sequence[float], ranks: Sequence[int], end: int) -> bool:
+    """Whether the leader wins if it gets the ballots up to `end`, and any one rival gets all the rest."""
+    (cast, named), worth = points.shape, np.diff(_weight_by(weights))
+    # Two more answers that no ballot has named: one to lead if none does yet, and one that is always a rival.
+    start = np.pad(points, ((0, len(weights) - cast), (0, 2)))
+    leader = _race(points, ranks)[0] if points.any() else named
+    start[cast:end, leader] = worth[cast:end]
+    for rival in set(range(named + 2)) - {leader}:
+        finish = start.copy()
+        finish[end:, rival] = worth[end:]
+        if _race(finish, ranks)[0] != leader:
+            return False
+    return True
+
+
+def _proven_lead(points: Ints, proven: Sequence[float]) -> int:
+    """The most by which any answer's proven points exceed all the points of its best rival."""
+    totals = points.sum(0)
+    own = np.rint(points * np.array(proven)[:, None]).astype(np.int64).sum(0)
+    return max(int(own[answer] - np.delete(totals, answer).max(initial=0)) for answer in range(len(totals)))

@@ -7,15 +7,15 @@ import dspy
 
 from medprompt_dspy.answers.kinds import Equal
 
-VOTE_FIELDS = ("votes", "agreement", "stopped_early", "ballots")
-NEVER_VOTED_ON = ("reasoning", "demos", "logprobs")
+VOTE_FIELDS = ("votes", "votes_by_field", "agreement", "stopped_early", "ballots")
+NEVER_VOTED_ON = ("reasoning", "demos", "logprobs", "trajectory")
 
 
 class Judged(NamedTuple):
     field: str
-    others: list[str]  # These must match their labels too.
+    others: list[str]  # These are voted on too where they can be, and must match their labels.
     equal: Equal | None
-    in_any_order: bool = False  # The answer is a set of labels.
+    in_any_order: bool = False  # Lists of labels were voted on as sets.
 
 
 class JudgedPrediction(dspy.Prediction):

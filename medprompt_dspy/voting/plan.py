@@ -14,6 +14,7 @@ from medprompt_dspy.answers.kinds import Equal
 from medprompt_dspy.calls.context import ALLOWANCE, Allowance
 from medprompt_dspy.calls.models import describe_model, describe_server
 from medprompt_dspy.errors import SavedProgramError
+from medprompt_dspy.prompts.description import describe_models
 from medprompt_dspy.retrieval.embedding import Embedding
 from medprompt_dspy.support.digests import digest, name_of
 from medprompt_dspy.support.limits import MAX_K, MAX_VOTES
@@ -28,6 +29,7 @@ _Weight = Annotated[float, Field(ge=0, le=MAX_VOTES)]
 _ALWAYS_SAVED = ("votes", "lead", "stop_early", "prefer", "seed", "field", "consensus")
 # Left out where they have these values, so that a plain vote is described as it is in format 1.
 _SAVED_IF_SET: dict[str, Any] = {"soft": False, "shuffle": True}
+USUAL_VOTES = 5
 
 
 class Voter(NamedTuple):
@@ -54,6 +56,9 @@ class Plan:
 
     Voting stops when the winner can't change (if `stop_early`), or is ahead by that ballot's lead, in units of weight.
     If `soft`, a ballot's marks are its probabilities, passed through `counting.temper` with its temperature.
+
+    A hand-set plan may have two more rules. In a panel, `ranks` numbers each ballot's model, and a tie goes to the
+    later one. With `leads_need_proof`, a ballot builds a lead only as far as its probabilities show it to be sure.
     """
 
     voters: tuple[Voter, ...]
@@ -62,6 +67,8 @@ class Plan:
     leads: tuple[float | None, ...]
     soft: bool
     stop_early: bool
+    ranks: tuple[int, ...] = ()
+    leads_need_proof: bool = False
 
     @classmethod
     def of(
@@ -109,14 +116,16 @@ class Plan:
             return tuple(islice(cycle(values), votes))
 
         leads = (*self.leads, *[None] * votes)[:votes]
-        return Plan(
-            in_turn(self.voters), in_turn(self.weights), in_turn(self.temperatures), leads, self.soft, self.stop_early
-        )
+        cycled = {name: in_turn(getattr(self, name)) for name in ("voters", "weights", "temperatures", "ranks")}
+        return replace(self, leads=leads, **cycled)  # type: ignore[arg-type]
 
-    def sure_to_be_needed(self, marks: ArrayLike) -> int:
-        return counting.sure_to_be_needed(marks, self.weights, self.leads, self.stop_early)
+    def sure_to_be_needed(self, marks: ArrayLike, proven: Sequence[float] = ()) -> int:
+        proven = proven if self.leads_need_proof else ()
+        return counting.sure_to_be_needed(marks, self.weights, self.leads, self.stop_early, self.ranks, proven)
 
     def replay(self, marks: ArrayLike) -> counting.Outcome:
+        if self.ranks or self.leads_need_proof:
+            raise ValueError("A replay doesn't follow a hand-set plan's rules for ties and leads.")
         return counting.replay(marks, self.weights, self.leads, self.stop_early)
 
     def dump(self) -> dict[str, Any]:
@@ -196,11 +205,27 @@ class Voting(State):
             raise ValueError(f"Give one model, or one for each of the {modules} modules, not {models}.")
         return [Voter(place % modules, place % models if models else None) for place in range(max(modules, models))]
 
-    def plan(self, modules: int) -> Plan:
+    @property
+    def keeps_first_rules(self) -> bool:
+        """Whether a calibration's promise rests on the first edition of the rules."""
+        return bool(self.calibration and self.calibration.rules == 1)
+
+    def ranks(self, modules: Sequence[dspy.Module]) -> tuple[int, ...]:
+        """Each voter's model, numbered as they first vote, or nothing if they share one. A module may hold its own."""
+        own = [set(map(digest, describe_models(module))) if len(modules) > 1 else None for module in modules]
+        models = [(voter.settings(self.models).get("lm"), own[voter.module]) for voter in self.voters(len(modules))]
+        ranks = tuple(map(models.index, models))
+        return ranks if any(ranks) else ()
+
+    def usual_votes(self, modules: Sequence[dspy.Module]) -> int:
+        voters = len(self.voters(len(modules)))
+        return _equal_turns(voters) if self.ranks(modules) else max(USUAL_VOTES, voters)
+
+    def plan(self, modules: Sequence[dspy.Module]) -> Plan:
         # One model listed twice is one voter, whose ballots must differ.
         voters = [
             voter if voter.model is None else voter._replace(model=self.models.index(self.models[voter.model]))
-            for voter in self.voters(modules)
+            for voter in self.voters(len(modules))
         ]
         plan = Plan.of(
             voters,
@@ -210,8 +235,13 @@ class Voting(State):
             soft=self.soft,
             # Any ballot could change which free text is nearest the others.
             stop_early=self.stop_early and self.consensus in ("majority", "each"),
-        ).over(self.votes)
-        return replace(plan, leads=(self.lead,) * self.votes) if self.lead else plan
+        )
+        if not (self.tuned or self.keeps_first_rules):
+            plan = replace(plan, ranks=self.ranks(modules))
+        plan = plan.over(self.votes)
+        if not self.lead:
+            return plan
+        return replace(plan, leads=(self.lead,) * self.votes, leads_need_proof=self.soft and not self.keeps_first_rules)
 
     def follow(self, plan: Plan) -> None:
         self.tuned, self.votes, self.weights = plan, len(plan), list(plan.weights)
@@ -225,7 +255,7 @@ class Voting(State):
         if self.tuned:
             settings |= self.tuned.dump()
         calibration = self.calibration and {
-            name: value for name, value in vars(self.calibration).items() if name != "witness"
+            name: value for name, value in vars(self.calibration).items() if name not in ("witness", "rules")
         }
         return settings | {"calibration": calibration}
 
@@ -242,6 +272,13 @@ class Voting(State):
         if saved.get("models") or self.tuned or "weights" in saved or "voters" in saved:
             self.models = self.models.matching(saved["models"]) if saved.get("models") else self.models
             settings |= {"weights": saved.get("weights"), "tuned": Plan.load(saved) if saved.get("voters") else None}
+        elif len(set(self.models)) > 1 and saved["votes"] == USUAL_VOTES:
+            settings["votes"] = _equal_turns(len(self.models))
         for name, value in (settings | {"tuning": saved.get("tuning")}).items():
             setattr(self, name, value)
         self.calibration = saved["calibration"] and Calibration(**saved["calibration"])
+
+
+def _equal_turns(voters: int) -> int:
+    """The number of ballots nearest the usual one that a panel can share equally."""
+    return voters * max(1, round(USUAL_VOTES / voters))

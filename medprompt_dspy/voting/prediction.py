@@ -19,10 +19,11 @@ from medprompt_dspy.retrieval.embedding import Embedding
 from medprompt_dspy.retrieval.lookup import Sent, demos_sent
 from medprompt_dspy.support.digests import jsonable
 from medprompt_dspy.support.text import shorten
-from medprompt_dspy.voting.ballot import Ballot, Cast, NoAnswerError, cast
+from medprompt_dspy.voting.ballot import Ballot, Cast, NoAnswerError, cast, without_probabilities
 from medprompt_dspy.voting.fields import JudgedPrediction, judged, require_free_names
 from medprompt_dspy.voting.outputs import in_callers_letters
 from medprompt_dspy.voting.plan import Voting
+from medprompt_dspy.voting.split import Elected, nearest
 from medprompt_dspy.voting.tally import Tally
 
 _JUDGE = MultipleChoice.with_instructions(
@@ -32,13 +33,19 @@ _LEAST_SHOWN = 0.005  # A soft vote gives every option some weight.
 
 
 class VotePrediction(JudgedPrediction):
-    """A `dspy.Prediction` with the vote's count. It shows in a notebook as a card."""
+    """A `dspy.Prediction` with the vote's count. It shows in a notebook as a card.
+
+    Where outputs or an object's fields are voted on apart, `votes_by_field` has the count of each, and `agreement` is
+    the lowest of theirs. `votes` always counts the last output, whole.
+    """
 
     votes: dict[Any, float]
+    votes_by_field: dict[str, dict[Any, float]]
     agreement: float
     stopped_early: bool
     ballots: list[Ballot]
     demos: list[dspy.Example]
+    ballots_without_probabilities: int = 0  # In a soft vote.
 
     def _repr_html_(self) -> str:
         return card(self)
@@ -89,9 +96,12 @@ async def _chosen_by_model(tally: Tally, ballot: Transcript, inputs: dict[str, A
     return tally.winner if verdict.spoiled else tally.answers[POSITIONS[verdict.vote]]
 
 
-def announce(winner: Any, tally: Tally, casts: list[Cast], question: dict[str, Any], voting: Voting) -> VotePrediction:
-    """The outputs of the first ballot that voted for the winner, with the count."""
-    number, agrees = tally.backer(winner)
+def announce(
+    winner: Any, split: dict[str, Elected], tally: Tally, casts: list[Cast], question: dict[str, Any], voting: Voting
+) -> VotePrediction:
+    """The winners, the other outputs of the first ballot that voted for them, and the count."""
+    winners = [(part, winner if part is tally else part.winner) for part in tally.fields.values() or [tally]]
+    number, agrees = nearest(tally.ballots, winners) if split else tally.backer(winner)
     ballot, theirs, transcript = casts[number]
     if not isinstance(theirs, VotePrediction):
         require_free_names(theirs)
@@ -104,21 +114,31 @@ def announce(winner: Any, tally: Tally, casts: list[Cast], question: dict[str, A
         outputs["reasoning"] = (
             f"No single ballot gave the vote's answer. The nearest reasoned:\n\n{outputs['reasoning']}"
         )
-    outputs[how_judged.field] = winner
+    outputs |= {name: elected.value for name, elected in split.items()}
+    if any(part is tally for part, _ in winners):
+        outputs[how_judged.field] = winner
     if agrees and dspy.settings.trace is not None and dspy.settings.max_trace_size > 0:
         # Optimizers learn from the trace, so it gets only a ballot that agrees with the result.
         dspy.settings.trace.extend(transcript.trace)
         del dspy.settings.trace[: -dspy.settings.max_trace_size]
     prediction = VotePrediction(
         outputs,
-        votes=dict(zip(map(_as_key, tally.answers), tally.totals, strict=True)),
-        agreement=tally.agreement(winner),
+        votes=_votes(tally),
+        agreement=min(part.agreement(answer) for part, answer in winners),
         stopped_early=len(casts) < voting.votes,
         ballots=tally.ballots,
         demos=demos_sent(transcript.of(Sent)),
     )
-    prediction.how_judged = how_judged._replace(in_any_order=tally.by_member and not options)
+    if split:
+        prediction.votes_by_field = {name: _votes(part) for name, part in tally.fields.items()}
+    if voting.soft:
+        prediction.ballots_without_probabilities = without_probabilities(tally.ballots)
+    prediction.how_judged = how_judged._replace(in_any_order=not options and any(part.by_member for part, _ in winners))
     return prediction
+
+
+def _votes(tally: Tally) -> dict[Any, float]:
+    return dict(zip(map(_as_key, tally.answers), tally.totals, strict=True))
 
 
 def _as_key(vote: Any) -> Hashable:
@@ -149,9 +169,10 @@ def demo_headline(demo: dspy.Example) -> str:
 
 
 def _count(prediction: dspy.Prediction) -> str:
-    totals = sorted(prediction.votes.items(), key=lambda pair: -pair[1])
-    shown = [(vote, total) for vote, total in totals if total >= _LEAST_SHOWN]
-    notes = [", ".join(f"{_safe(shorten(vote, 40))}: {round(total, 2):g}" for vote, total in shown)]
+    by_field = prediction.get("votes_by_field", {})
+    notes = [f"{_safe(name)} ({_totals(votes)})" for name, votes in by_field.items()] or [_totals(prediction.votes)]
+    if prediction.ballots_without_probabilities:
+        notes.append(f"{prediction.ballots_without_probabilities} without probabilities")
     if prediction.stopped_early:
         notes.append("stopped early")
     if prediction.get("abstained"):
@@ -159,6 +180,12 @@ def _count(prediction: dspy.Prediction) -> str:
     if "abstained" in prediction:
         notes.append(f"confidence {prediction.confidence:.0%}")
     return " · ".join(filter(None, notes))
+
+
+def _totals(votes: dict[Any, float]) -> str:
+    totals = sorted(votes.items(), key=lambda pair: -pair[1])
+    shown = [(vote, total) for vote, total in totals if total >= _LEAST_SHOWN]
+    return ", ".join(f"{_safe(shorten(vote, 40))}: {round(total, 2):g}" for vote, total in shown)
 
 
 def _ballot(ballot: Ballot, is_panel: bool) -> str:

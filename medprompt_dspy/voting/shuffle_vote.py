@@ -27,8 +27,9 @@ from medprompt_dspy.support.state import Setting
 from medprompt_dspy.voting.ballot import Ballot, Cast, cast, cast_once
 from medprompt_dspy.voting.calibration import Calibration, plan_digest, require_unchanged
 from medprompt_dspy.voting.fields import require_free_names
-from medprompt_dspy.voting.plan import Consensus, Models, Plan, Prefer, Voter, Voting
+from medprompt_dspy.voting.plan import USUAL_VOTES, Consensus, Models, Plan, Prefer, Voter, Voting
 from medprompt_dspy.voting.prediction import VotePrediction, announce, require_an_answer, winner_of
+from medprompt_dspy.voting.split import Elected, split_vote, tallies_of
 from medprompt_dspy.voting.tally import Tally
 
 _MOST_ALTERNATIVES = 20  # OpenAI's limit.
@@ -42,9 +43,11 @@ class ShuffleVote(Wrapper):
 
     Args:
         module: A predictor or any DSPy program, or a list of them that vote in turn.
-        votes: The most ballots to cast. By default five, or one for each voter if that is more.
-        lead: Also stop once one answer is this much weight ahead, which can change the winner.
-        models: Models that vote in turn, in place of the configured one. Put the cheapest first.
+        votes: The most ballots to cast. By default five. Several models get equal turns, as near five in all as can be.
+        lead: Also stop once one answer is this much weight ahead, which can change the winner. In a soft vote, a
+            ballot with no usable probabilities builds no lead.
+        models: Models that vote in turn, in place of the configured one. Put the cheapest first: a tie goes to the
+            later one.
         weights: What each voter's ballots count for. By default one.
         soft: Spread a ballot's weight by the probabilities of its letter, where the model gives them. It casts its
             whole weight for a select-all question, in a vote inside another, or if the module reorders the options.
@@ -53,10 +56,12 @@ class ShuffleVote(Wrapper):
         stop_early: Stop once no further ballot could change the winner.
         prefer: "cost" sends only the ballots sure to be needed. "speed" sends all at once.
         seed: Decides the orders, and is part of each ballot's cache key.
-        field: The output voted on. By default `answer`, or else the last one.
-        equal: Your own test of whether two values are the same vote.
-        consensus: "majority"; "each" to vote on each label of a list by itself; or for free text, "embedding" (the
-            answer nearest the others) or "model" (it chooses). With those two, the vote doesn't stop early by itself.
+        field: The one output to vote on. By default it is `answer`. Failing that, each output but free text is voted
+            on by itself, or with options the last one.
+        equal: Your own test of whether two values of that output, or of the last, are the same vote.
+        consensus: "majority"; "each" to vote on each label of a list and each field of an object by itself; or for
+            free text, "embedding" (the answer nearest the others) or "model" (it chooses). With those two, the vote
+            doesn't stop early by itself.
         embedder: For `consensus="embedding"`; as in `KNNDemos`.
 
     Example:
@@ -101,7 +106,7 @@ class ShuffleVote(Wrapper):
         if not self.modules:
             raise ValueError("A vote needs at least one module.")
         self.voting = Voting(
-            votes=max(5, len(self.modules), len(Models(models))) if votes is None else votes,
+            votes=USUAL_VOTES if votes is None else votes,
             models=Models(models),
             weights=None if weights is None else list(weights),
             soft=soft,
@@ -115,7 +120,9 @@ class ShuffleVote(Wrapper):
             consensus=consensus,
             embedding=Embedding(embedder),
         )
-        self.voting.plan(len(self.modules))  # Settings that make no plan are refused now.
+        if votes is None:
+            self.votes = self.voting.usual_votes(self.modules)
+        self.voting.plan(self.modules)  # Settings that make no plan are refused now.
         for predictor in map(innermost, self.modules):
             if isinstance(predictor, dspy.Predict):
                 require_free_names(predictor.signature.output_fields)
@@ -134,10 +141,14 @@ class ShuffleVote(Wrapper):
         voting, panel = self.voting, Models(models)
         if voting.tuned or len(voting.weights or ()) == len(self.voters) != max(len(panel), len(self.modules)):
             voting.weights = None
-        # The default number of votes gives every voter a turn.
-        if voting.votes == max(5, len(self.voters)):
-            voting.votes = max(voting.votes, len(panel))
+        had_usual_votes = voting.votes == max(USUAL_VOTES, len(self.voters))
+        had_equal_turns = not voting.tuned and voting.votes == voting.usual_votes(self.modules)
         voting.models, voting.tuned, voting.tuning = panel, None, None
+        if had_usual_votes:
+            # It isn't rounded to equal turns, since the tuner sets its models here and takes `votes` as its ceiling.
+            voting.votes = max(voting.votes, len(panel))
+        elif had_equal_turns:
+            voting.votes = voting.usual_votes(self.modules)
 
     @property
     def embedder(self) -> EmbedderLike:
@@ -154,7 +165,7 @@ class ShuffleVote(Wrapper):
     @property
     def plan(self) -> Plan:
         """Who casts each ballot, what it weighs, and when to stop."""
-        return self.voting.plan(len(self.modules))
+        return self.voting.plan(self.modules)
 
     @property
     def tuning(self) -> "mp.Tuning | None":
@@ -185,21 +196,24 @@ class ShuffleVote(Wrapper):
         if attempt := ATTEMPT.get():
             return await self._attempt(attempt, inputs, mode)
         question = question_in(self, inputs)
-        note(tally := Tally(question, equal=self.equal, each_label=self.consensus == "each"))
+        plan = self.plan
+        note(tally := Tally(question, equal=self.equal, each_label=self.consensus == "each", ranks=plan.ranks))
         with dspy.context(**LOOKUPS.to({})):
-            casts = await self._cast_until_decided(tally, inputs, question, mode)
+            casts, split = await self._cast_until_decided(plan, tally, inputs, question, mode)
         require_an_answer(casts)
         winner = await winner_of(tally, casts, question, self.voting, mode)
-        prediction = announce(winner, tally, casts, question, self.voting)
+        prediction = announce(winner, split, tally, casts, question, self.voting)
         if self.calibration:
             prediction.confidence, prediction.abstained = self.calibration.judge(tally.margin)
         return prediction
 
     async def _cast_until_decided(
-        self, tally: Tally, inputs: dict[str, Any], question: dict[str, Any], mode: Mode
-    ) -> list[Cast]:
+        self, plan: Plan, tally: Tally, inputs: dict[str, Any], question: dict[str, Any], mode: Mode
+    ) -> tuple[list[Cast], dict[str, Elected]]:
         """Cast, count and stop. The ballots that are sure to be needed, or for speed all, are sent ahead."""
-        plan, casts = self.plan, list[Cast]()
+        casts, split = list[Cast](), dict[str, Elected]()
+        # Beside options, other outputs may speak of a ballot's own letters. A tuning measured one output.
+        may_split = not (options_in(question) or self.voting.tuned or self.voting.keeps_first_rules)
         orders, first_wave = orders_for(question, self.seed, shuffle=self.shuffle), tally.needed(plan)
         first_alone = await self._first_goes_alone(plan, inputs, question, mode)
         with _InFlight(partial(self._cast, plan, inputs, options_in(question), orders, mode), mode) as ballots:
@@ -221,7 +235,11 @@ class ShuffleVote(Wrapper):
                         ballots.send(range(number + 1, len(plan)))
                     raise
                 tally.add(replace(casts[-1].ballot, weight=plan.weights[number]), plan.temperatures[number])
-        return casts
+                note(tally.ballots[-1])
+                if may_split:
+                    split = split_vote(tally, casts, self.voting)
+                    tally.fields = tallies_of(split)
+        return casts, split
 
     async def _cast(
         self, plan: Plan, inputs: dict[str, Any], options: list[str] | None, orders: Orders, mode: Mode, number: int
@@ -254,8 +272,9 @@ class ShuffleVote(Wrapper):
             only = await cast_once(self.modules[place], inputs, order, self.field, rollout, mode)
         note(tally := Tally(question, equal=self.equal))
         tally.add(only.ballot)
+        note(only.ballot)
         require_an_answer([only])
-        return announce(only.ballot.vote, tally, [only], question, self.voting)
+        return announce(only.ballot.vote, {}, tally, [only], question, self.voting)
 
     @property
     def _preference(self) -> Prefer | None:

@@ -7,16 +7,28 @@ import numpy as np
 
 from medprompt_dspy.answers.kinds import SEVERAL, Equal, kind_of, place_among
 from medprompt_dspy.answers.options import POSITIONS, options_in
-from medprompt_dspy.calls.context import note
 from medprompt_dspy.voting import counting
 from medprompt_dspy.voting.ballot import Ballot
 from medprompt_dspy.voting.plan import Plan
 
 
 class Tally:
-    """One race among the answers, or for sets of options or labels, a race for each member between in and out."""
+    """One race among the answers, or for sets of options or labels, a race for each member between in and out.
 
-    def __init__(self, question: dict[str, Any], *, equal: Equal | None = None, each_label: bool = False) -> None:
+    Where outputs or an object's fields are voted on apart, `fields` has their tallies. Those then decide when the vote
+    stops, and its margin.
+    """
+
+    def __init__(
+        self,
+        question: dict[str, Any],
+        *,
+        equal: Equal | None = None,
+        each_label: bool = False,
+        ranks: Sequence[int] = (),
+    ) -> None:
+        self.ranks = ranks
+        self.fields: dict[str, Tally] = {}
         self._has_options = options_in(question) is not None
         self._splits_sets = self._has_options or each_label
         self._same = kind_of(question, equal=equal).same
@@ -35,7 +47,6 @@ class Tally:
         marks[-1, list(shares)] = list(shares.values())
         self.marks = marks
         self.ballots.append(ballot)
-        note(ballot)
         self.by_member |= self._is_a_set(ballot.vote)
 
     def needed(self, plan: Plan) -> int:
@@ -43,19 +54,20 @@ class Tally:
         if self.by_member and self._has_options and not self._elected(self._weights):
             # The best-backed option will stand in, and any ballot could change which that is.
             return min(1, len(plan) - len(self.ballots))
-        return max(map(plan.sure_to_be_needed, self._races))
+        proven = [ballot.proven for ballot in self.ballots]
+        return max(plan.sure_to_be_needed(race, proven) for race in self._deciding_races)
 
     @property
     def winner(self) -> Any:
         # If only voters of no weight could be read, theirs is the answer.
         weights = self._weights if self._readable_weight else None
         if not self.by_member:
-            return self.answers[counting.winner(self.marks, weights)]
+            return self.answers[counting.winner(self.marks, weights, self.ranks)]
         members = self._elected(weights)
         if not self._has_options:
             as_voted = next(type(ballot.vote) for ballot in self.ballots if self._is_a_set(ballot.vote))
             return as_voted(members)
-        members = members or [self.answers[counting.winner(self.marks, weights)]]
+        members = members or [self.answers[counting.winner(self.marks, weights, self.ranks)]]
         return sorted(members, key=POSITIONS.__getitem__)
 
     @property
@@ -65,17 +77,17 @@ class Tally:
 
     @property
     def margin(self) -> float:
-        return min(counting.margin(race, self._weights) for race in self._races)
+        return min(counting.margin(race, self._weights) for race in self._deciding_races)
 
     @property
     def closest_race(self) -> list[float]:
         """Its totals, largest first."""
-        race = min(self._races, key=lambda race: counting.margin(race, self._weights))
+        race = min(self._deciding_races, key=lambda race: counting.margin(race, self._weights))
         return sorted(filter(None, _plain(self._weights @ race)), reverse=True)
 
     def backer(self, answer: Any) -> tuple[int, bool]:
         """The first ballot that voted for `answer`, or else the nearest to it; and whether it did."""
-        agrees = self._agreeing(answer)
+        agrees = self.agreeing(answer)
         if any(agrees):
             return agrees.index(True), True
         # A set is nearer for each member that it shares, and farther for each that it adds.
@@ -85,8 +97,15 @@ class Tally:
 
     def agreement(self, answer: Any) -> float:
         """The answer's share of the readable weight."""
-        shares = self._agreeing(answer) if self.by_member else self.marks @ self._columns_of(answer)
+        shares = self.agreeing(answer) if self.by_member else self.marks @ self._columns_of(answer)
         return float(np.dot(self._weights, shares)) / self._readable_weight if self._readable_weight else 0.0
+
+    def agreeing(self, answer: Any) -> list[bool]:
+        """For each ballot, whether it voted for `answer`."""
+        if self.by_member:
+            same = (self.marks == self._columns_of(answer)).all(1).tolist()
+            return [is_same and not ballot.spoiled for is_same, ballot in zip(same, self.ballots, strict=True)]
+        return [not ballot.spoiled and self._same(answer, ballot.vote) for ballot in self.ballots]
 
     def _is_a_set(self, vote: Any) -> bool:
         return self._splits_sets and isinstance(vote, SEVERAL)
@@ -107,19 +126,17 @@ class Tally:
         columns = [self._column(member) for member in (answer if self.by_member else [answer])]
         return np.array([column in columns for column in range(len(self.answers))], bool)
 
-    def _agreeing(self, answer: Any) -> list[bool]:
-        if self.by_member:
-            same = (self.marks == self._columns_of(answer)).all(1).tolist()
-            return [is_same and not ballot.spoiled for is_same, ballot in zip(same, self.ballots, strict=True)]
-        return [not ballot.spoiled and self._same(answer, ballot.vote) for ballot in self.ballots]
-
     def _elected(self, weights: list[float] | None) -> list[Any]:
         """The members for which "in", the first column, wins."""
-        races = zip(self.answers, self._races, strict=False)
-        return [member for member, race in races if counting.winner(race, weights) == 0]
+        races = zip(self.answers, self.races, strict=False)
+        return [member for member, race in races if counting.winner(race, weights, self.ranks) == 0]
 
     @property
-    def _races(self) -> Sequence[counting.Floats]:
+    def _deciding_races(self) -> list[counting.Floats]:
+        return [race for tally in self.fields.values() or [self] for race in tally.races]
+
+    @property
+    def races(self) -> Sequence[counting.Floats]:
         if not self.by_member:
             return [self.marks]
         readable = np.array([not ballot.spoiled for ballot in self.ballots], float)

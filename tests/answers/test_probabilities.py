@@ -71,3 +71,35 @@ def test_unlikely_tokens_and_two_letters():
     assert read("[", [("B", 0), ("C", 0.9), ("E", 0.1)], "]") == pytest.approx({2: 0.9})
     assert read("[", [("AB", 0.6), ("B", 0.4)], "]", answer="AB", options=30) == pytest.approx({27: 0.6, 1: 0.4})
     assert not read("[", "A", SURE, "]", answer="AB", options=30)
+
+
+def scored(text, logprob, **rivals):
+    top = [lm15.TopLogprob(token, score) for token, score in ({text: logprob, **rivals} if rivals else {}).items()]
+    return lm15.TokenLogprob(text, logprob, top=top)
+
+
+@pytest.mark.parametrize(
+    ("opening", "letter", "is_usable"),
+    [
+        pytest.param(scored("So", 0), scored("B", 0), False, id="all 0"),
+        pytest.param(scored("So", -9999), scored("B", 0, C=-9999), False, id="only 0 and -9999"),
+        pytest.param(scored("So", -0.5), scored("B", -9999), False, id="the answer has no chance"),
+        pytest.param(scored("So", -0.5), scored("B", 0, C=0), False, id="two certain letters"),
+        pytest.param(scored("So", -0.5, Thus=-1), scored("B", 0), False, id="speculative decoding"),
+        pytest.param(scored("So", 0), scored("B", 0, C=-21.5), True, id="sure, with a remote rival"),
+        pytest.param(scored("So", 0), scored("B", -1e-7), True, id="all but sure"),
+        pytest.param(scored("So", -0.5), scored("B", 0), True, id="sure, on a server that lists no rivals"),
+        pytest.param(scored("So", -0.5, Thus=-1), scored("B", 0, C=-9999), True, id="sure, with rivals ruled out"),
+    ],
+)
+def test_certainty_is_believed_only_from_a_server_that_measures(opening, letter, is_usable):
+    tokens = (opening, scored(" [", 0), letter)
+    response = lm15.Response(None, "m", lm15.Message.assistant("So [B"), "stop", lm15.Usage(), logprobs=tokens)
+    found = letter_probabilities(trimmed(response).logprobs, "So [B", "B", 4)
+    assert found[1] == pytest.approx(1) if is_usable else found == {}
+
+
+@pytest.mark.parametrize("bracket", [" [", "Ġ[", "**["])
+def test_a_bracket_is_known_however_it_is_spelt(bracket):
+    found = read([(bracket, 0.6), (f"{bracket}C", 0.2)], SURE, "]")
+    assert found == pytest.approx({1: 0.75, 2: 0.25})

@@ -1,7 +1,9 @@
 """Several voters, weights, probabilities and cascades."""
 
 import asyncio
+import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import dspy
@@ -12,6 +14,7 @@ from hypothesis import strategies as st
 import medprompt_dspy as mp
 from evals.loopback import Fault
 from medprompt_dspy.calls.context import ATTEMPT, Attempt
+from medprompt_dspy.cli.show import readable
 from medprompt_dspy.voting.plan import Plan, Voter
 from medprompt_dspy.voting.tally import Tally
 from tests.conftest import KEY, lm_at
@@ -42,7 +45,7 @@ def test_voters_take_turns_and_count_by_weight(server, models):
     for prediction in (panel(**ASKED), asyncio.run(panel.acall(**ASKED))):
         assert [(each.model, each.weight) for each in prediction.ballots] == [(CHEAP, 1), (STRONG, 2)] * 2
         assert (prediction.answer, sorted(prediction.votes.values())) == (RIGHT, [2, 4])
-    assert medprompt(k=0, models=models)(**ASKED).answer != RIGHT
+    assert medprompt(k=0, models=models, weights=[2, 1])(**ASKED).answer != RIGHT
 
 
 def test_a_vote_can_stop_before_a_later_voter_is_asked(server, models):
@@ -84,7 +87,7 @@ def test_a_panel_compiles_saves_evaluates_and_calibrates_with_no_default_model(s
         forecast = mp.estimate(loaded, bank(4, 100))
     assert (result.accuracy, loaded.weights, loaded.soft, loaded.models[0]) == (1, [2, 1], True, models[1])
     assert {name: usage.calls for name, usage in result.records[0].usage_by_model.items()} == {STRONG: 2, CHEAP: 1}
-    assert forecast.answer_high.calls == 20
+    assert forecast.answer_high.calls == 16
     assert KEY not in Path("saved.json").read_text() and "127.0.0.1" not in Path("saved.json").read_text()
 
 
@@ -162,8 +165,8 @@ def test_a_model_that_refuses_or_lacks_probabilities_casts_its_whole_weight(serv
         assert medprompt(k=0, soft=True)(**ASKED, lm=lm_at(server, name)).votes == {RIGHT: 3} and len(server.calls) == 3
 
 
-@given(st.integers(0, 10**6), st.sampled_from(["counted", "soft", "several"]))
-def test_the_exact_stop_never_changes_an_answer(seed, kind):
+@given(st.integers(0, 10**6), st.sampled_from(["counted", "soft", "several"]), st.integers(1, 3))
+def test_the_exact_stop_never_changes_an_answer(seed, kind, models):
     rng = random.Random(seed)
     weights = tuple(rng.choice([0.5, 1, 1, 2]) for _ in range(rng.randint(1, 7)))
 
@@ -176,8 +179,9 @@ def test_the_exact_stop_never_changes_an_answer(seed, kind):
         return mp.Ballot(None, "", vote, weight=weight, probabilities=spread if kind == "soft" else None)
 
     ballots = list(map(ballot, weights))
-    early, full = (Tally({"options": list("xyz")}) for _ in range(2))
-    while early.needed(Plan.of([Voter()] * len(weights), weights)):
+    ranks = tuple(number % models for number in range(len(weights)))
+    early, full = (Tally({"options": list("xyz")}, ranks=ranks) for _ in range(2))
+    while early.needed(replace(Plan.of([Voter()] * len(weights), weights), ranks=ranks)):
         early.add(ballots[len(early.ballots)])
     for each in ballots:
         full.add(each)
@@ -241,3 +245,98 @@ def test_a_users_settings_overrule_a_tuned_plan(models):
     assert program.plan == Plan((*voters, voters[0]), (1, 2, 1), (2, 3, 2), (0.4, None, None), True, True)
     program.lead = 2
     assert program.plan.leads == (2, 2, 2)
+
+
+@pytest.mark.parametrize(("voters", "votes"), [(1, 5), (2, 4), (3, 6), (4, 4), (5, 5), (7, 7)])
+def test_a_panels_models_get_equal_turns(server, voters, votes):
+    panel = [lm_at(server, f"openai/model-{number}") for number in range(voters)]
+    medprompt(k=0).save("plain.json")
+    made, loaded, changed = (medprompt(k=0, models=models) for models in (panel, panel, [lm_at(server), *panel[:1]]))
+    loaded.load("plain.json")
+    changed.models = panel
+    assert (made.votes, loaded.votes, changed.votes) == (votes, votes, votes)
+
+
+def test_a_tie_between_models_goes_to_the_later_one(server, models):
+    prediction = medprompt(k=0, models=models)(**ASKED)
+    assert (prediction.answer, list(prediction.votes.values())) == (RIGHT, [2, 2])
+    assert prediction.reasoning == "The sign fits."
+    assert medprompt(k=0, models=models, votes=2)(**ASKED).answer == RIGHT
+    assert medprompt(k=0, models=models[::-1])(**ASKED).answer != RIGHT
+    server.model = knows
+    assert medprompt(k=0, models=models)(**ASKED).votes == {RIGHT: 2}
+
+
+def test_modules_make_a_panel_only_if_their_models_differ(models):
+    modules = [medprompt(k=0).module, medprompt(k=0, reasoning=False).module]
+    assert mp.ShuffleVote(modules).plan == Plan.of([Voter(0), Voter(1)]).over(5)
+    for module, lm in zip(modules, models, strict=True):
+        module.set_lm(lm)
+    prediction = mp.ShuffleVote(modules)(**ASKED)
+    assert (prediction.answer, list(prediction.votes.values())) == (RIGHT, [2, 2])
+
+
+def test_a_tuned_plan_keeps_the_ties_and_leads_of_its_replay(models):
+    program = medprompt(k=0, models=models)
+    for settings in ({"stop_early": False}, {"weights": (1, 2), "lead": (0.8, None)}):
+        program.voting.follow(plan := Plan.of([Voter(0, 0), Voter(0, 1)], soft=True, **settings))
+        prediction, replayed = program(**ASKED), plan.replay([[1, 0], [0, 1]])
+        assert (len(prediction.ballots), replayed.winner) == (replayed.counted, 0) and prediction.answer != RIGHT
+
+
+@pytest.mark.parametrize("settings", [{"votes": 2}, {"votes": 2, "weights": [1, 2], "soft": True, "lead": 0.8}])
+def test_a_calibration_keeps_the_rules_that_it_was_measured_under(models, settings):
+    program = medprompt(k=0, models=models, **settings)
+    mp.calibrate(program, bank(3), max_error=0.9, progress=False).save("saved.json")
+    program.load("saved.json")
+    assert program(**ASKED).answer == RIGHT
+    saved = json.loads(Path("saved.json").read_text())
+    del saved["voting"]["calibration"]["rules"]  # As release 0.2.0 wrote it.
+    Path("saved.json").write_text(json.dumps(saved))
+    program.load("saved.json")
+    program.save("saved.json")
+    program.load("saved.json")
+    assert program(**ASKED).answer != RIGHT
+    assert mp.calibrate(program, bank(3), max_error=0.9, progress=False)(**ASKED).answer == RIGHT
+
+
+def test_a_ballot_without_probabilities_does_not_end_a_soft_vote(server, models):
+    cascade = medprompt(k=0, models=models, weights=[1, 2], soft=True, votes=2, lead=0.8)
+    assert [ballot.model for ballot in cascade(**ASKED).ballots] == [CHEAP, STRONG]
+    server.model = knows
+    assert len(medprompt(k=0, soft=True, votes=4, lead=0.2)(**ASKED).ballots) == 2  # Then it can't lose.
+    assert len(medprompt(k=0, soft=True, votes=9, lead=0.2)(**ASKED).ballots) == 5
+    assert len(medprompt(k=0, votes=9, lead=1)(**ASKED).ballots) == 1
+
+
+@pytest.mark.parametrize(("share", "ballots"), [(0.95, 2), (0.6, 5)])
+def test_nor_does_it_lend_its_weight_to_a_later_ballots_lead(server, models, share, ballots):
+    server.model = lambda call: knows(call) if "nano" in call.body["model"] else confident(share)(call)
+    panel = medprompt(k=0, models=models, soft=True, votes=5, lead=0.8, stop_early=False)
+    assert len(panel(**ASKED).ballots) == ballots
+
+
+@pytest.mark.parametrize(("lead", "ballots"), [(0.24, 1), (0.26, 2)])
+def test_a_bare_bracket_may_hide_one_rival(server, lead, ballots):
+    def model(call):
+        call.logprobs = [("[A", {"[A": 0.6, "[": 0.35, "[B": 0.05}), ("]", {"]": 1})]
+        return "[A]"
+
+    server.model = model
+    vote = medprompt(k=0, reasoning=False, soft=True, votes=2, lead=lead, stop_early=False)
+    prediction = vote(question="Which?", options=[f"sign {number}" for number in range(10)])
+    assert (len(prediction.ballots), prediction.ballots[0].unnamed_rival) == (ballots, pytest.approx(0.35))
+
+
+def test_a_run_says_how_many_ballots_had_no_probabilities(server, models):
+    server.model = lambda call: knows(call) if "nano" in call.body["model"] else confident(0.9)(call)
+    panel = medprompt(k=0, models=models, soft=True, votes=2)
+    result = mp.evaluate(panel, bank(3), out="run", progress=False)
+    assert json.loads(Path("run/summary.json").read_text())["ballots_without_probabilities"] == 3
+    for shown in (result.report(), Path("run/report.html").read_text(), mp.Evaluation.load("run").report()):
+        assert "Of 6 ballots, 3 had no usable probabilities" in shown
+    prediction = panel(**ASKED)
+    for shown in (readable(prediction, details=False), prediction._repr_html_()):
+        assert "1 without probabilities" in shown
+    panel.soft = False
+    assert mp.evaluate(panel, bank(1), progress=False).summary.ballots_without_probabilities == 0
