@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Self
 
 from evals.payloads import Cut, events, payload
+from evals.vision import as_filler, pictures_in, refusal
 
 CHARS_PER_TOKEN = 4
 CACHED_FROM_TOKENS = 1_024
@@ -119,8 +120,16 @@ class Loopback:
         turns = [(each["role"], _text(each.get("content") or each.get("parts"))) for each in messages]
         system = _text(body.get("instructions") or body.get("system")) or dict(turns).get("system", "")
         call = Call(path, body, headers, system, [text for role, text in turns if role != "system"])
-        prompt, has_premium = call.prompt, _charges_for_writes(call)
-        prefixes = {end: hash((body.get("model"), prompt[:end])) for end in _cache_points(call, messages)}
+        model = body.get("model", "")
+        pictures = [pictures_in(message) for message in messages if message["role"] != "system"]
+        if problem := refusal(model, [picture for some in pictures for picture in some]):
+            raise Fault(400, problem, "invalid_request_error")
+        billed = [system]
+        billed += [
+            as_filler(model, some, CHARS_PER_TOKEN) + text for some, text in zip(pictures, call.turns, strict=True)
+        ]
+        prompt, has_premium = "\n".join(billed), _charges_for_writes(call)
+        prefixes = {end: hash((model, prompt[:end])) for end in _cache_points(call, messages, billed)}
         with self._lock:
             self.calls.append(call)
             self._in_flight += 1
@@ -147,15 +156,15 @@ def _charges_for_writes(call: Call) -> bool:
     return bool(re.match(r"gpt-(5\.6|6)|claude", call.body.get("model", "")))
 
 
-def _cache_points(call: Call, messages: list[dict[str, Any]]) -> list[int]:
+def _cache_points(call: Call, messages: list[dict[str, Any]], billed: list[str]) -> list[int]:
     """The lengths at which this prompt is cached: every block, or for newer models only at a mark."""
     shortest = CACHED_FROM_TOKENS * CHARS_PER_TOKEN
     if not _charges_for_writes(call):
-        return list(range(shortest, len(call.prompt), CACHE_BLOCK_TOKENS * CHARS_PER_TOKEN))
+        return list(range(shortest, len("\n".join(billed)), CACHE_BLOCK_TOKENS * CHARS_PER_TOKEN))
     marked = [bool(re.search(r"cache_control|cache_breakpoint", str(each))) for each in messages[-len(call.turns) :]]
     # Unless it is told not to, OpenAI puts a mark of its own at the end.
     marked[-1] |= not (call.path.endswith("/messages") or "prompt_cache_options" in call.body)
-    ends = (len("\n".join([call.system, *call.turns[: at + 1]])) for at, mark in enumerate(marked) if mark)
+    ends = (len("\n".join(billed[: at + 2])) for at, mark in enumerate(marked) if mark)
     return [end for end in ends if end >= shortest]
 
 
