@@ -126,11 +126,14 @@ def _windows(model: Any, text: str) -> list[tuple[str, int]]:
     return _windows(model, text[:cut]) + _windows(model, text[cut:])
 
 
+def embedder_route(embedder: Any) -> Route:
+    return Route(embedder.model, None, embedder.model, None)
+
+
 def embedding_usage(embedder: Any, texts: list[str], tokens: int | None = None) -> Usage:
-    """An embedder with no known price is taken to be the user's own, and adds tokens but no dollars."""
-    name = embedder.model
+    """An embedder with no known price adds tokens but no dollars, and a run with a cap refuses it."""
     tokens = tokens or sum(len(text.encode()) for text in texts) // BYTES_PER_TOKEN
-    price = price_of(Route(name, None, name, None))
+    price = price_of(embedder_route(embedder))
     return Usage(embedded_tokens=tokens, dollars=price.of(tokens) if price else 0.0)
 
 
@@ -141,6 +144,7 @@ def embed_hosted(embedder: dspy.Embedder, texts: list[str]) -> list[Any]:
         )
     run = RUN.get()
     if run:
+        run.budget.require_price(embedder_route(embedder))
         run.budget.require(embedding_usage(embedder, texts).dollars)
     try:
         vectors, tokens = hosted_embeddings(embedder, texts)

@@ -30,6 +30,8 @@ from medprompt_dspy.local.engine import unload_models
 from medprompt_dspy.metric import correct, score_by
 from medprompt_dspy.prompts.description import is_described, models_of, runs_own_code
 from medprompt_dspy.prompts.predictor import adopt
+from medprompt_dspy.retrieval.embedders import embedder_route
+from medprompt_dspy.retrieval.embedding import Embedding
 from medprompt_dspy.retrieval.knn_demos import KNNDemos, pools_in
 from medprompt_dspy.retrieval.pool import Pool
 from medprompt_dspy.runs.folder import RunFolder, opened
@@ -113,6 +115,9 @@ def check(job: Job, run: Run) -> None:
         run.budget.require_price(route_of(lm))
         if is_local(lm) and any(pictures_in(item.inputs.get("images")) for item in items):
             raise ValueError(f"The questions have pictures, and {lm.model} reads only text.")
+    for embedding in _embeddings_of(program):
+        if embedding.is_hosted:
+            run.budget.require_price(embedder_route(embedding.embedder))
     if job.out:
         RunFolder(job.out).require_room_for("run", job.settings)
 
@@ -308,6 +313,12 @@ def _require_other_questions(pool: Pool, items: Sequence[Item]) -> None:
             "The pool was compiled from this benchmark's test questions. Compile on "
             'load_questions(name, split="train"), or pass leave_one_out=True.'
         )
+
+
+def _embeddings_of(program: dspy.Module) -> list[Embedding]:
+    for_demos = [knn.embedding for knn in find(program, KNNDemos).values() if knn.k]
+    votes = find(program, ShuffleVote).values()
+    return for_demos + [vote.voting.embedding for vote in votes if vote.consensus == "embedding"]
 
 
 def _models_of(jobs: Sequence[Job]) -> list[dspy.BaseLM]:

@@ -85,7 +85,8 @@ def test_a_dry_run_calls_nothing(cli, server, line):
 
 
 def test_max_cost_has_its_own_exit_status(cli):
-    assert "budget" in cli("compile", "train.jsonl", "--out", "a.json", "--max-cost", 0.001, status=3).stderr
+    cap = ("--max-cost", 0.001, "--price", "openai/words=0,0")
+    assert "budget" in cli("compile", "train.jsonl", "--out", "a.json", *cap, status=3).stderr
 
 
 @pytest.mark.parametrize("fault", [fault for fault, _ in HOPELESS])

@@ -19,7 +19,7 @@ def test_it_estimates_stops_at_the_budget_resumes_and_saves_a_program_that_eval_
     line = ("tune", "val.jsonl", "--train", "train.jsonl", "--model", STRONG, "--k", 1, "--votes", 1)
     assert "8 voters on 12 validation questions" in cli(*line, "--dry-run").stdout
     assert not server.calls and not server.embedded
-    cli(*line, "--out", "tuned", "--max-cost", 0.005, status=3)
+    cli(*line, "--out", "tuned", "--max-cost", 0.005, "--price", "openai/words=0,0", status=3)
     said = cli(*line, "--out", "tuned").stdout
     assert "Use one call to openai/gpt-4.1-mini (1 demo, no reasoning)" in said and Path("tuned/report.html").exists()
     assert len({(call.body["model"], call.prompt) for call in server.calls}) == len(server.calls)
