@@ -76,7 +76,8 @@ def test_pictures_count_in_forecasts_and_budgets(server):
     plain, pictured = (
         mp.estimate(medprompt(k=0, votes=1), each).expected for each in (bank(4), with_pictures(bank(4)))
     )
-    assert pictured.fresh_tokens - plain.fresh_tokens == 3 * 1_500
+    # These hold no size, so each counts as a photo, which this model scales to 64 by 48 patches.
+    assert pictured.fresh_tokens - plain.fresh_tokens == pytest.approx(3 * 64 * 48 * 1.62, abs=3)
     with dspy.context(lm=lm_at(server, max_tokens=20)), pytest.raises(mp.BudgetExceededError):
         mp.evaluate(medprompt(k=0, votes=1), with_pictures(bank(2))[:1], max_cost=0.0003, progress=False)
     assert not server.calls

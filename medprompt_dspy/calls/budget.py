@@ -9,12 +9,20 @@ from typing import NamedTuple, Self
 from dspy import lm15
 
 from medprompt_dspy.calls.models import Route, facts_of
-from medprompt_dspy.calls.prices import BATCH, BYTES_PER_TOKEN, Price, Usage, price_of, prompt_tokens
+from medprompt_dspy.calls.prices import (
+    BATCH,
+    BYTES_PER_TOKEN,
+    DENSE_TEXT,
+    Price,
+    Usage,
+    price_of,
+    prompt_tokens,
+    tokens_in_text,
+)
 from medprompt_dspy.errors import BudgetExceededError
 from medprompt_dspy.support.text import dollars
 
 _FIRST_GUESS_TOKENS, _FIRST_GUESS_THINKING = 400, 2_000
-_DENSE_TEXT = 1.25  # How far a real token count may run over our rough one.
 
 
 class Claim(NamedTuple):
@@ -59,20 +67,23 @@ class Budget:
     def is_capped(self) -> bool:
         return any(account.max_cost is not None for account in self.accounts)
 
-    def _claim(self, route: Route, request: lm15.Request) -> Claim:
-        prompt = prompt_tokens(request)
+    def _claim(self, route: Route, request: lm15.Request, prompt: float, longest: float) -> Claim:
         limit = request.config.max_tokens or facts_of(route).longest_reply
         reply = min(limit, self._usual_reply(route, request))
         price = self._price(route, request.config.service_tier, prompt)
         expected = Usage(1, round(prompt), 0, round(reply), price and price.of(prompt, output=reply))
-        # A token is at least a byte.
-        return Claim(route, expected, price.of(0, written=prompt * BYTES_PER_TOKEN, output=limit) if price else 0.0)
+        dearest = self._price(route, request.config.service_tier, longest)
+        return Claim(route, expected, dearest.of(0, written=longest, output=limit) if dearest else 0.0)
 
     def hold(self, route: Route, request: lm15.Request) -> Claim:
         """Wait until the call fits beside those in flight, whose replies tell what to expect of it."""
+        prompt = prompt_tokens(request)
+        longest = prompt + (BYTES_PER_TOKEN - 1) * tokens_in_text(request)  # A token is at least a byte.
         with self._settled:
-            while not self._fits((claim := self._claim(route, request)).expected.dollars) and self._held:
+            claim = self._claim(route, request, prompt, longest)
+            while self._held and not self._fits(claim.expected.dollars):
                 self._settled.wait()
+                claim = self._claim(route, request, prompt, longest)
             self.require(claim.expected.dollars)
             self._held.append(claim.most)
         return claim
@@ -111,11 +122,11 @@ class Budget:
         chosen, prompts, outputs = dict[str, lm15.Request](), 0.0, 0.0
         longest = self._replies.get(route.name, (None, 0))[1]
         for key, request in requests.items():
-            price = self._price(route, BATCH, prompt := prompt_tokens(request)) or Price(0, 0, 0, 0)
+            price = self._price(route, BATCH, prompt := prompt_tokens(request, DENSE_TEXT)) or Price(0, 0, 0, 0)
             room = min(1.5 * longest or self._usual_reply(route, request), request.config.max_tokens or 2**31)
-            if not self._fits(prompts + price.of(prompt * _DENSE_TEXT) + (outputs + price.output) * max(room, 16)):
+            if not self._fits(prompts + price.of(prompt) + (outputs + price.output) * max(room, 16)):
                 break
-            chosen[key], prompts, outputs = request, prompts + price.of(prompt * _DENSE_TEXT), outputs + price.output
+            chosen[key], prompts, outputs = request, prompts + price.of(prompt), outputs + price.output
         if not chosen:
             raise self.exceeded()
         share = int((self._left() - prompts) / outputs) if outputs else 2**31
@@ -128,11 +139,11 @@ class Budget:
 
     def covers_batch(self, route: Route, requests: dict[str, lm15.Request]) -> bool:
         """Whether what is left is likely to pay for all of these."""
-        price = self._price(route, BATCH, 0) or Price(0, 0, 0, 0)
-        costs = (
-            price.of(prompt_tokens(request), output=self._usual_reply(route, request)) for request in requests.values()
-        )
-        return self._fits(sum(costs))
+        cost = 0.0
+        for request in requests.values():
+            if price := self._price(route, BATCH, prompt := prompt_tokens(request)):
+                cost += price.of(prompt, output=self._usual_reply(route, request))
+        return self._fits(cost)
 
     def exceeded(self) -> BudgetExceededError:
         account = min(self.accounts, key=lambda account: account.left)

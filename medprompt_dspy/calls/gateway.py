@@ -15,6 +15,7 @@ from medprompt_dspy.calls.context import ARCHIVE, ROLLOUT, RUN, Rollout, note
 from medprompt_dspy.calls.faults import rejects_logprobs
 from medprompt_dspy.calls.hints import note_refusal, off_switch_for, trimmed, with_hints, within_limits
 from medprompt_dspy.calls.models import Route, effort_in, facts_of, naming_the_extra, route_of
+from medprompt_dspy.calls.pictures import pictures_of, with_pictures_that_fit
 from medprompt_dspy.calls.prices import repriced
 from medprompt_dspy.calls.replies import (
     Cache,
@@ -156,6 +157,8 @@ async def _send(
     hinted = with_hints(request, route, shared_turns if rollout.reuses_prefix else 0)
     if rollout.alternatives:
         hinted = within_limits(hinted, route)
+    if pictures_of(hinted):
+        hinted = await mode.run(with_pictures_that_fit, hinted)
     if run and run.batch and key and route.speaks_openai:
         run.batch.defer(key, route, hinted)
     try:

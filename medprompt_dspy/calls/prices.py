@@ -1,5 +1,6 @@
 """Calls, tokens and dollars: by the user's own price, or else by DSPy's table of list prices."""
 
+import json
 import math
 import operator
 from collections.abc import Callable, Iterable
@@ -10,14 +11,16 @@ from typing import NamedTuple
 from dspy import lm15
 
 from medprompt_dspy.calls.models import Route
+from medprompt_dspy.calls.pictures import picture_tokens, pictures_of
 from medprompt_dspy.dspy_compat import estimate_cost, model_info
+from medprompt_dspy.support.pictures import picture_size
 from medprompt_dspy.support.text import dollars
 
 BYTES_PER_TOKEN = 4
-IMAGE_TOKENS = 1_500  # About what providers count for a picture of a megapixel.
+DENSE_TEXT = 1.25  # How far a real token count may run over our rough one.
 BATCH = "batch"
 _HALF_PRICE_TIERS = (BATCH, "flex")
-_SIZE_STEP = 8_000  # Some models charge more for a long prompt, always from a multiple of this.
+PRICE_STEP = 1_000  # Some models charge more for a long prompt. The table says from where in thousands of tokens.
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,11 +81,21 @@ def message_text(message: lm15.Message) -> str:
     return "".join(getattr(part, "text", "") for part in message.parts)
 
 
-def prompt_tokens(request: lm15.Request, picture_tokens: int = IMAGE_TOKENS) -> float:
-    """A rough count, made before the provider gives its own."""
-    texts = (str(request.system or ""), *map(message_text, request.messages))
-    images = sum(part.type == "image" for message in request.messages for part in message.parts)
-    return sum(len(text.encode()) / BYTES_PER_TOKEN + 4 for text in texts) + images * picture_tokens
+def text_tokens(*texts: str) -> float:
+    """A rough count for these turns, made before the provider gives its own."""
+    return sum(len(text.encode()) / BYTES_PER_TOKEN + 4 for text in texts)
+
+
+def tokens_in_text(request: lm15.Request) -> float:
+    """A provider also bills the schema that a reply must follow."""
+    schema = json.dumps(request.config.response_format) if request.config.response_format else ""
+    return text_tokens(str(request.system or "") + schema, *map(message_text, request.messages))
+
+
+def prompt_tokens(request: lm15.Request, density: float = 1) -> float:
+    """`density` is the text's real tokens to one of our rough ones."""
+    sizes = (picture_size(picture.data or "") for picture in pictures_of(request))
+    return tokens_in_text(request) * density + sum(picture_tokens(request.model, size) for size in sizes)
 
 
 class Price(NamedTuple):
@@ -120,7 +133,7 @@ def set_price(model: str, *, input: float, output: float, cached: float | None =
 
 
 def price_of(route: Route, tier: str | None = None, prompt_tokens: float = 0) -> Price | None:
-    size = _SIZE_STEP * max(1, math.ceil(prompt_tokens / _SIZE_STEP))
+    size = PRICE_STEP * max(1, math.ceil(prompt_tokens / PRICE_STEP))
     return _users_price(route.name, tier) or _list_price(*route.listed_as, tier, size)
 
 

@@ -4,33 +4,27 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from statistics import fmean
 from typing import Any, Unpack
 
 import dspy
+import numpy as np
 
-from medprompt_dspy.answers.identity import search_text
 from medprompt_dspy.bootstrap.teleprompter import BootstrapVerifiedCoT
 from medprompt_dspy.bootstrap.writer import PoolWriter
 from medprompt_dspy.calls.models import facts_of, route_of
-from medprompt_dspy.calls.prices import BATCH, BYTES_PER_TOKEN, IMAGE_TOKENS, Usage, price_of, total
-from medprompt_dspy.dspy_compat import build_request
+from medprompt_dspy.calls.prices import BATCH, BYTES_PER_TOKEN, DENSE_TEXT, PRICE_STEP, Usage, price_of, total
 from medprompt_dspy.medprompt import Medprompt
 from medprompt_dspy.prompts.description import models_of
 from medprompt_dspy.retrieval.embedders import embedding_usage
 from medprompt_dspy.runs.jobs import Job
 from medprompt_dspy.runs.samples import NO_QUESTIONS, SampleOptions, as_examples, choose
+from medprompt_dspy.runs.sizing import REASONED_TOKENS, REASONED_TOKENS_HIGH, CallSizes, Sizing
 from medprompt_dspy.support.digests import digest
-from medprompt_dspy.support.pictures import pictures_in
+from medprompt_dspy.voting.plan import Voter
 
-REASONED_TOKENS = 190  # GPT-4's replies on MedQA average 750 characters.
-DIRECT_TOKENS = 4
 HIDDEN_TOKENS, HIDDEN_TOKENS_HIGH = 500, 4_000
 KEPT_SHARE = 0.8
 CONTESTED_SHARE = 0.2  # Of the ballots beyond those sure to be needed, the share that get cast.
-_TURN_TOKENS = 12
-_INSTRUCTION_TOKENS = 30
 
 
 @dataclass(frozen=True)
@@ -57,9 +51,9 @@ class Forecast:
         return (
             f"Estimate, with no call made and no stored reply counted\n  compiling: {self.compile}\n"
             f"  answering: {self.answer}\n  expected:  {self.expected}\n  high:      {self.high}\n"
-            f"It assumes {BYTES_PER_TOKEN} bytes a token and {REASONED_TOKENS} tokens of reasoning a reply. A model "
-            f"that thinks first is allowed {HIDDEN_TOKENS} hidden tokens a reply, "
-            f"or {HIDDEN_TOKENS_HIGH:,} at the high end."
+            f"It assumes {BYTES_PER_TOKEN} bytes a token and {REASONED_TOKENS} tokens of reasoning a reply, and "
+            f"{HIDDEN_TOKENS} hidden tokens for a model that thinks first. The high figure allows {DENSE_TEXT - 1:.0%} "
+            f"more for text, {REASONED_TOKENS_HIGH} tokens even for a direct reply, and {HIDDEN_TOKENS_HIGH:,} hidden."
         )
 
 
@@ -126,82 +120,77 @@ def _require_medprompt(program: dspy.Module) -> Medprompt:
 
 
 def _answering(job: Job, batch: bool) -> Forecast:
-    program, models, asked = job.program, job.models, [item.inputs for item in job.sample.items]
-    k, example = min(program.k, len(program.pool.entries)), _example_tokens(program)
-    plan, runs, question = program.plan, len(asked) * job.repeats, _mean_tokens(asked)
-    sure = len(plan) if program.prefer == "speed" else plan.sure_to_be_needed([])
+    program, plan, items = job.program, job.program.plan, job.sample.items
     answer = answer_high = Usage()
+    if not items:
+        return Forecast(Usage(), answer, Usage(), answer_high)
+    sizing = Sizing(program, [item.inputs for item in items], [item.example for item in items])
+    sizes = {voter: sizing.of(job.models[voter.model or 0], voter) for voter in set(plan.voters)}
+    sure = len(plan) if program.prefer == "speed" else plan.sure_to_be_needed([])
     for number, voter in enumerate(plan.voters):
-        lm = models[voter.model or 0]
-        facts = facts_of(route_of(lm))
-        reply = REASONED_TOKENS if program.reasoning and voter.may_reason else DIRECT_TOKENS
-        demos = k if voter.most_demos is None else min(k, voter.most_demos)
-        shared = prefix = _instruction_tokens(program) + demos * (example + reply)
-        if facts.charges_for_cache_writes and facts.maker != "anthropic":
-            shared -= reply  # OpenAI's mark can't follow the last demo's reply.
-        if shared < facts.shortest_cached or program.prefer != "cost" or not plan.repeats(voter) or batch:
-            shared = 0
-        call = partial(call_usage, lm, prefix + question, reply, batch=batch)
+        usual, high = sizes[voter]
+        is_shared = program.prefer == "cost" and plan.repeats(voter) and not batch
+        shared = _cacheable(usual) if is_shared else 0
         cached, written = (shared, 0) if plan.turn(number) else (0, shared)
-        answer += call(runs * (1 if number < sure else CONTESTED_SHARE), cached=cached, written=written)
-        answer_high += call(runs, written=shared, high=True)
+        times = job.repeats * (1 if number < sure else CONTESTED_SHARE)
+        answer += _usage(usual, times, cached=cached, written=written, batch=batch)
+        answer_high += _usage(high, job.repeats, written=_cacheable(high) if is_shared else 0, batch=batch, high=True)
     return Forecast(Usage(), answer, Usage(), answer_high)
+
+
+def _cacheable(sizes: CallSizes) -> float:
+    facts, shared = facts_of(route_of(sizes.lm)), sizes.prefix
+    if facts.charges_for_cache_writes and facts.maker != "anthropic":
+        shared -= sizes.last_demo_reply  # OpenAI's mark can't follow it.
+    return shared if shared >= facts.shortest_cached else 0
 
 
 def _writing(jobs: Sequence[Job], batch: bool) -> Forecast:
     """The demos of a pool that these jobs share. Each embedder and each sample draws from it afresh."""
     program, pool = jobs[0].program, jobs[0].program.pool
-    needed = most = untried = pool.report.untried
+    untried = [entry for entry in pool.entries if entry.status == "untried"]
+    if not untried:
+        return Forecast(Usage(), Usage(), Usage(), Usage())
+    share, most = 1.0, len(untried)
     if all(job.sample.items for job in jobs):
         draws: dict[tuple[str, str], int] = {}
         for job in jobs:
             drawer = job.program.module.embedding.name, digest([item.id for item in job.sample.items])
             draws[drawer] = max(draws.get(drawer, 0), job.program.k * len(job.sample.items))
-        needed = untried * -math.expm1(-sum(draws.values()) / KEPT_SHARE / max(len(pool.entries), 1))
-        most = min(untried, 2 * sum(draws.values()))
-    lm, *_ = pool.writer.author.models if isinstance(pool.writer, PoolWriter) else jobs[0].models
-    prompt, attempts = _instruction_tokens(program) + _example_tokens(program), pool.recipe.get("attempts", 1)
-    write = partial(call_usage, lm, prompt, REASONED_TOKENS, batch=batch)
+        share = -math.expm1(-sum(draws.values()) / KEPT_SHARE / len(pool.entries))
+        most = min(most, 2 * sum(draws.values()))
+    lm = jobs[0].models[0]
+    if isinstance(pool.writer, PoolWriter):
+        author = pool.writer.author
+        lm, program = author.models[0], author.program if isinstance(author.program, Medprompt) else program
+    sizing = Sizing(program, [entry.inputs for entry in untried], [entry.labels for entry in untried])
+    usual, high = sizing.of(lm, Voter(most_demos=0))
+    longest, attempts = high._replace(questions=np.sort(high.questions)[-most:]), pool.recipe.get("attempts", 1)
     tries = 1 + (attempts - 1) * (1 - KEPT_SHARE)
-    return Forecast(write(needed * tries), Usage(), write(most * attempts, high=True), Usage())
+    return Forecast(
+        _usage(usual, share * tries, batch=batch), Usage(), _usage(longest, attempts, batch=batch, high=True), Usage()
+    )
 
 
-def _instruction_tokens(program: Medprompt) -> float:
-    return _INSTRUCTION_TOKENS + len(program.predictor.signature.instructions) / BYTES_PER_TOKEN
-
-
-def _example_tokens(program: Medprompt) -> float:
-    return _mean_tokens([entry.inputs for entry in program.pool.entries])
-
-
-def call_usage(
-    lm: dspy.BaseLM,
-    prompt: float,
-    reply: float,
-    calls: float,
-    *,
-    cached: float = 0,
-    written: float = 0,
-    batch: bool = False,
-    high: bool = False,
+def _usage(
+    sizes: CallSizes, times: float, *, cached: float = 0, written: float = 0, batch: bool, high: bool = False
 ) -> Usage:
-    """What some calls would use. Every other number is the tokens of one call."""
-    route, config = route_of(lm), build_request(lm, "-").config
+    """What asking every question so many times would use. Each prompt pays the price for its own length."""
+    route, config = route_of(sizes.lm), sizes.config
     hidden = 0
     if facts_of(route).thinks(config):
         hidden = HIDDEN_TOKENS_HIGH if high else HIDDEN_TOKENS
-    output = min(reply + hidden, config.max_tokens or math.inf)
-    price = price_of(route, BATCH if batch else config.service_tier, prompt)
-    dollars = price and calls * price.of(prompt - cached - written, cached, written, output) if calls else 0.0
-    count, fresh, cached, output, hidden = (
-        round(calls * amount) for amount in (1, prompt - cached, cached, output, min(hidden, output))
-    )
-    return Usage(count, fresh, cached, output, dollars, hidden)
-
-
-def _mean_tokens(inputs: list[dict[str, Any]]) -> float:
-    sizes = [
-        len(search_text(question).encode()) / BYTES_PER_TOKEN + IMAGE_TOKENS * len(pictures_in([*question.values()]))
-        for question in inputs
-    ]
-    return fmean(sizes or [0]) + _TURN_TOKENS
+    output = min(sizes.reply + hidden, config.max_tokens or math.inf)
+    prompts, times = sizes.prefix + sizes.questions, times * sizes.completions
+    steps = np.ceil(prompts / PRICE_STEP)
+    cost = Usage()
+    for step in np.unique(steps):
+        alike = prompts[steps == step]
+        prompt = float(alike.mean())
+        price = price_of(route, BATCH if batch else config.service_tier, prompt)
+        cost += Usage(
+            dollars=price and times * len(alike) * price.of(prompt - cached - written, cached, written, output)
+        )
+    a_call = (1, float(prompts.mean()) - cached, cached, output, min(hidden, output))
+    calls, fresh, cached, output, hidden = (round(times * len(prompts) * amount) for amount in a_call)
+    return Usage(calls, fresh, cached, output, cost.dollars, hidden)

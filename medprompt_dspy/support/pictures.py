@@ -1,8 +1,11 @@
 """Pictures among a question's inputs. As plain data, one is its data URI, or DSPy's own text for a link."""
 
+import io
 import json
 import re
+from base64 import b64decode, b64encode
 from collections.abc import Mapping, MutableMapping
+from contextlib import suppress
 from functools import lru_cache
 from hashlib import sha256
 from typing import Any
@@ -11,11 +14,15 @@ import dspy
 
 from medprompt_dspy.support.text import map_texts
 
+Size = tuple[int, int]  # Width and height.
+
 DATA_URI = "data:image/"
 REFERENCE = "picture:"
 _EMBEDDED = re.compile(r"data:image/[\w.+-]{1,30};base64,[A-Za-z0-9+/]+={0,2}\Z")
 _PICTURE_TYPES = (dspy.Image, dspy.Image | None, list[dspy.Image], list[dspy.Image] | None)
 _FROM_DSPY = '<<CUSTOM-TYPE-START-IDENTIFIER>>[{"type": "image"'
+_USUAL_HEADER = 2**17  # Characters of base64.
+_MOST_PIXELS = 180_000_000  # A small file can unpack to more than memory holds.
 
 
 def pictures_in(value: Any) -> list[str]:
@@ -82,3 +89,56 @@ def packed(value: Any, pictures: MutableMapping[str, str]) -> Any:
 
 def unpacked(value: Any, pictures: Mapping[str, str]) -> Any:
     return map_texts(value, lambda text: pictures.get(text, text) if text.startswith(REFERENCE) else text)
+
+
+def picture_size(encoded: str) -> Size | None:
+    """Of a data URI or plain base64, mostly from its start alone. None for a link, or what is no picture."""
+    picture = _opened(encoded, _USUAL_HEADER) or _opened(encoded, len(encoded))
+    return picture.size if picture else None
+
+
+def reduced(encoded: str, size: Size, room: float) -> str:
+    """A data URI of the picture, upright, at this size or as much smaller as it takes to fit `room` characters."""
+    from PIL import Image, ImageOps
+
+    picture = _opened(encoded, len(encoded))
+    named = f"A picture of {picture.width:,} by {picture.height:,} pixels is more than the provider takes"
+    picture.draft(None, size)
+    if picture.width * picture.height > _MOST_PIXELS:
+        raise ValueError(f"{named}, and too large to scale down here. Save a smaller copy of it.")
+    try:
+        if picture.mode.startswith("I"):  # A scan of 16 bits would otherwise turn white.
+            picture = picture.point(lambda level: level / 256)
+        picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
+    except (OSError, SyntaxError) as error:
+        raise ValueError(f"{named}, and can't be scaled down, because its file is damaged: {error}") from error
+    kind = "png" if picture.mode == "RGBA" else "jpeg"
+    while True:
+        smaller = ImageOps.exif_transpose(picture.resize(size, Image.Resampling.LANCZOS, reducing_gap=2))
+        smaller.save(file := io.BytesIO(), kind, quality=90)
+        address = f"{DATA_URI}{kind};base64,{b64encode(file.getvalue()).decode()}"
+        if len(address) <= room:
+            return address
+        factor = 0.95 * (room / len(address)) ** 0.5
+        size = max(1, int(size[0] * factor)), max(1, int(size[1] * factor))
+
+
+def _opened(encoded: str, characters: int) -> Any:
+    """With no pixel decoded yet. `Image.open` would warn of or refuse the very pictures that need scaling down."""
+    from PIL import GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+
+    kinds = (
+        JpegImagePlugin.JpegImageFile,
+        PngImagePlugin.PngImageFile,
+        GifImagePlugin.GifImageFile,
+        WebPImagePlugin.WebPImageFile,
+    )
+    start = encoded.find(",", 0, 100) + 1
+    try:
+        content = b64decode(encoded[start : start + characters])
+    except ValueError:
+        return None
+    for kind in kinds:
+        with suppress(OSError, SyntaxError, ValueError, Image.DecompressionBombError):
+            return kind(io.BytesIO(content))
+    return None

@@ -43,6 +43,13 @@ def test_list_prices(model, tier, a_million):
     assert [rate * 1e6 for rate in price_of(route_of(dspy.LM(model)), tier)] == pytest.approx(a_million)
 
 
+@pytest.mark.parametrize(("prompt", "a_million"), [(98_000, 0.1), (100_000, 0.1), (100_001, 0.5)])
+def test_a_price_steps_where_the_table_says(prompt, a_million):
+    assert price_of(route_of(dspy.LM("anthropic/claude-haiku-5-5")), None, prompt).fresh * 1e6 == pytest.approx(
+        a_million
+    )
+
+
 @pytest.mark.parametrize(
     ("model", "options"),
     [
@@ -122,6 +129,24 @@ def test_a_hosted_embedder_is_forecast_counted_and_capped(server):
     assert mp.estimate(hosted(server), trainset=bank(50)).compile.embedded_tokens == tokens
     with pytest.raises(mp.BudgetExceededError):
         compiled(hosted(server), bank(50, 100), max_cost=tokens * 0.01e-6)
+
+
+def test_a_cap_refuses_a_hosted_embedder_that_has_no_price(server):
+    embedder = dspy.Embedder("openai/words", api_base=server.url, api_key=KEY)
+    ready = compiled(medprompt(embedder=embedder))
+    by_meaning = medprompt("question, options -> answer", k=0, consensus="embedding", embedder=embedder)
+    server.calls, server.embedded = [], []
+    for work in (
+        lambda: compiled(medprompt(embedder=embedder), bank(8, 50), max_cost=1),
+        lambda: mp.evaluate(ready, bank(2, 100), max_cost=1, progress=False),
+        lambda: mp.evaluate(by_meaning, bank(2, 100), max_cost=1, progress=False),
+    ):
+        with pytest.raises(ValueError, match=r"openai/words costs isn't known.*set_price"):
+            work()
+    assert not server.calls and not server.embedded
+    assert not mp.evaluate(medprompt(k=0, embedder=embedder), bank(2, 100), max_cost=1, progress=False).errors
+    mp.set_price("openai/words", input=0, output=0)
+    assert not mp.evaluate(ready, bank(2, 100), max_cost=1, progress=False).errors
 
 
 def test_embedding_requests_and_texts_are_split_until_they_fit(server):
