@@ -9,6 +9,7 @@ from typing import Any, Unpack
 import dspy
 import numpy as np
 
+from medprompt_dspy.answers.signature import inputs_of
 from medprompt_dspy.bootstrap.teleprompter import BootstrapVerifiedCoT
 from medprompt_dspy.bootstrap.writer import PoolWriter
 from medprompt_dspy.calls.models import facts_of, route_of
@@ -163,7 +164,9 @@ def _writing(jobs: Sequence[Job], batch: bool) -> Forecast:
     if isinstance(pool.writer, PoolWriter):
         author = pool.writer.author
         lm, program = author.models[0], author.program if isinstance(author.program, Medprompt) else program
-    sizing = Sizing(program, [entry.inputs for entry in untried], [entry.labels for entry in untried])
+    # An entry holds plain data, and an adapter may need an input's own type.
+    inputs = [inputs_of(pool.examples[entry.id]) if entry.id in pool.examples else entry.inputs for entry in untried]
+    sizing = Sizing(program, inputs, [entry.labels for entry in untried])
     usual, high = sizing.of(lm, Voter(most_demos=0))
     longest, attempts = high._replace(questions=np.sort(high.questions)[-most:]), pool.recipe.get("attempts", 1)
     tries = 1 + (attempts - 1) * (1 - KEPT_SHARE)

@@ -52,6 +52,17 @@ def test_a_predictors_own_demos_and_settings_are_counted(server):
     assert read(forecast) == pytest.approx(read(spent), rel=0.05)
 
 
+def test_inputs_keep_their_types(server):
+    class Chat(dspy.Signature):
+        history: dspy.History = dspy.InputField()
+        text: str = dspy.InputField()
+        intent: str = dspy.OutputField()
+
+    history = dspy.History(messages=[{"text": "word " * 800, "intent": "greeting"}])
+    train = [example.copy(history=history).with_inputs("history", "text") for example in messages(2)]
+    assert mp.estimate(medprompt(Chat), trainset=train).compile.fresh_tokens == pytest.approx(2_300, rel=0.1)
+
+
 def test_labels_show_how_long_the_answers_are(server):
     notes = [dspy.Example(note="A note.", summary="word " * 800).with_inputs("note")]
     forecast = mp.estimate(medprompt("note -> summary", k=0, votes=1, reasoning=False), notes)
