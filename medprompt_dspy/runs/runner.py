@@ -246,7 +246,8 @@ def _ask(program: dspy.Module, task: _Task) -> Answer:
     except NewRequest as request:
         raise RunFolderError(
             f"The folder holds a run of another program: for a finished question, this one sends {request} a "
-            "request that the run never made, so its model, prompt or demos have changed. Choose another folder."
+            "request that the run never made. Its model, prompt or demos have changed, or an earlier release ended "
+            "its vote sooner. Choose another folder, which costs nothing for the replies that are in the cache."
         ) from None
     except (CalibrationError, EmbedderError):
         raise

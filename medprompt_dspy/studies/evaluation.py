@@ -121,12 +121,15 @@ class Evaluation(Viewable):
         if "ladder" in summary:
             return cls.load(folder.path / Path(summary["ladder"][-1]["name"]).name)
         # A final run that was interrupted has left records that the summary doesn't cover yet.
-        records = [each for each in folder.records() if each.part is None or each.part in summary["parts"]]
+        records = [record for record in folder.records() if record.part is None or record.part in summary["parts"]]
         if len(records) != summary["questions"] * settings["repeats"]:
             raise unfinished
         shown = folder.shown()
         order = {key: place for place, key in enumerate(shown["questions"])}
-        by = {column: {name: Estimate(**each) for name, each in rows.items()} for column, rows in summary["by"].items()}
+        by = {
+            column: {name: Estimate(**stored) for name, stored in rows.items()}
+            for column, rows in summary["by"].items()
+        }
         result = cls(
             records=sorted(records, key=lambda record: (record.repeat, order.get(record.id, 0))),
             settings=settings,
@@ -143,7 +146,7 @@ class Evaluation(Viewable):
             written={name: folder.path / name for name in folder.published},
         )
         # The records may have been scored again since the summary.
-        has_columns = all(each.columns for each in records)
+        has_columns = all(record.columns for record in records)
         result.by = {column: result.accuracy_by(column) for column in by} if has_columns else by
         return result
 
@@ -202,15 +205,15 @@ class Evaluation(Viewable):
     def accuracy_by(self, column: str) -> dict[str, Estimate]:
         if column in self.by:
             return self.by[column]
-        if not any(column in each.fields for each in self.records):
+        if not any(column in record.fields for record in self.records):
             raise ValueError(f"There is no column {column!r} here.")
-        return accuracy_by(self.records, lambda each: as_text(each.fields.get(column)) or "(blank)")
+        return accuracy_by(self.records, lambda record: as_text(record.fields.get(column)) or "(blank)")
 
     def compare(self, other: "Evaluation") -> Difference:
         """This accuracy minus the other's, by a paired test on the same questions."""
-        for each in (self, other):
-            if each.errors:
-                raise ValueError(each.unfinished())
+        for run in (self, other):
+            if run.errors:
+                raise ValueError(run.unfinished())
         ids = self.keyed_alike(other)
         if differ := len(self.scores().keys() | other.scores().keys()) - len(ids):
             raise ValueError(
@@ -220,14 +223,14 @@ class Evaluation(Viewable):
 
     def keyed_alike(self, other: "Evaluation") -> list[str]:
         """The ids of the questions that both runs hold, with the same key."""
-        mine, theirs = ({each.id: each.label for each in run.records} for run in (self, other))
+        mine, theirs = ({record.id: record.label for record in run.records} for run in (self, other))
         return [id for id, key in theirs.items() if id in mine and (key == mine[id] or same_value(key, mine[id]))]
 
     def difference_on(self, ids: Collection[str], other: "Evaluation") -> Difference:
         """Questions that either run knows to be related count as related."""
         mine, theirs = self.scores(), other.scores()
-        clusters = {each.id: each.cluster for each in other.records}
-        clusters |= {each.id: each.cluster for each in self.records if each.group is not None}
+        clusters = {record.id: record.cluster for record in other.records}
+        clusters |= {record.id: record.cluster for record in self.records if record.group is not None}
         return paired([mine[key] - theirs[key] for key in ids], [clusters[key] for key in ids])
 
     def scores(self) -> dict[str, float]:
@@ -247,7 +250,7 @@ class Evaluation(Viewable):
         records, settings = self.records, self.settings
         ballots = [ballot for record in records for ballot in record.ballots]
         is_soft = any(voting.get("soft") for voting in settings["voting"])
-        copies = {each.id: each for each in records if each.near_copy}
+        copies = {record.id: record for record in records if record.near_copy}
         clean = [record for record in records if record.id not in copies]
         without_copies = self.estimate if not copies else accuracy_of(clean) if clean else None
         return Summary(
@@ -262,7 +265,7 @@ class Evaluation(Viewable):
             interval=self.interval,
             errors=self.errors,
             unanswered=sum(record.unanswered for record in records),
-            refused=[shorten(title_of(each.inputs), 240) for each in records if each.refused],
+            refused=[shorten(title_of(record.inputs), 240) for record in records if record.refused],
             left_out=self.left_out,
             held_out=self.held_out,
             ballots=len(ballots),
@@ -274,7 +277,8 @@ class Evaluation(Viewable):
             ballots_without_probabilities=without_probabilities(ballots) if is_soft else 0,
             short_of_demos=len({record.id for record in records if record.short_of_demos}),
             near_copies=[
-                NearCopy(key, shorten(title_of(each.inputs), 240), each.near_copy or "") for key, each in copies.items()
+                NearCopy(key, shorten(title_of(record.inputs), 240), record.near_copy or "")
+                for key, record in copies.items()
             ],
             without_near_copies=without_copies,
             cost=Costs(
@@ -288,7 +292,7 @@ class Evaluation(Viewable):
             parts=dict(reversed(accuracy_by(records, lambda record: record.part).items())),
             by=self.by,
             repeats=Repeats.of(records),
-            by_tally={name: accuracy_of(each) for name, each in vote_strengths(records).items()},
+            by_tally={name: accuracy_of(alike) for name, alike in vote_strengths(records).items()},
             position_bias=position_bias(records),
             coverage=coverage(records),
             calibrated=Calibrated.of(records),
