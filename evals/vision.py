@@ -22,7 +22,8 @@ def pictures_in(message: dict[str, Any]) -> list[Received]:
     """Those that came as readable data."""
     found = []
     for part in message["content"] if isinstance(message.get("content"), list) else ():
-        source = part.get("source") or part.get("image_url") or ""
+        if not (source := part.get("source") or part.get("image_url")):
+            continue
         address = source if isinstance(source, str) else source.get("data") or source.get("url", "")
         data = address.rpartition(",")[2]
         try:
