@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from string import ascii_uppercase
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import core_schema
 
@@ -13,10 +13,15 @@ from medprompt_dspy.support.text import one_line, shorten, well_formed
 LETTERS = tuple(first + second for first in ("", *ascii_uppercase) for second in ascii_uppercase)[:MAX_OPTIONS]
 POSITIONS = {letter: position for position, letter in enumerate(LETTERS)}
 
+# As in "A Spleen". One such letter may be an article or a blood group, so only a run of them says anything.
+BARE_LABEL = re.compile(r"([A-Za-z])(\s+(?=\S)|(?=[\u4e00-\u9fff]))")
+
 _LABEL = r"[(\[（]?([A-Za-z])([)\]）]\.?|[、．]|[.:：](?=\s|[^\x00-\x7f])|\s[-–](?=\s))\s*"
 _PREFIX = re.compile(rf"\s*{_LABEL}(?=\S)")
 _ITEM = re.compile(rf"[\s,;.|，；。*•-]{{0,20}}{_LABEL}")
-_FIRST_ITEM = re.compile(r"(?:^[-*•] )?[(\[（]?(?<![A-Za-z0-9])[Aa](?:[)\]）、．.:：]| [-–] )", re.MULTILINE)
+_BARE_ITEM = re.compile(r"(?m)\s*^([A-Za-z])[ \t]+")
+_FIRST_ITEM = re.compile(r"(?m)(?:^[-*•] )?[(\[（]?(?<![A-Za-z0-9])[Aa](?:[)\]）、．.:：]| [-–] )|^[Aa][ \t]")
+_BULLETS = re.compile(r"(?m)(?:^[-*•] .+\n?){2,200}")
 _LIST_END = re.compile(r"[ \t.;。]*(?:[\r\n]|\Z)")
 _HEADING = re.compile(
     r"(?:^|(?<=[.?!:。？]))[ \t*#]*(?:(?:answer |possible )?(?:choices|options|answers)|op[cç](?:iones|ões)"
@@ -25,8 +30,8 @@ _HEADING = re.compile(
 )
 _SPECIES = re.compile(r"\s*[A-Z]\. [a-z]{3,}\b")
 _LONE_CAPITAL = re.compile(r"(?<![A-Za-z0-9])[A-Z](?![A-Za-z0-9])")
-_LABEL_IN_STEM = re.compile(r"([A-Za-z])(?<![A-Za-z0-9°'’/-].)[)\]）、．.:：]\s*")
-_SECOND_LABEL = re.compile(r"[Bb](?<![A-Za-z0-9].)[)\]）、．.:：]")
+_LABEL_IN_STEM = re.compile(r"([A-Za-z])(?<![A-Za-z0-9°'’/-].)(?:[)\]）、．.:：]|(?<![^\n].) )\s*")
+_SECOND_LABEL = re.compile(r"[Bb](?<![A-Za-z0-9].)(?:[)\]）、．.:：]|(?<=\n.) )")
 _OPTION_WORDS = ("option", "choice", "answer", "opción", "opção", "alternativa", "antwort", "réponse", "选项", "選択肢")
 _REFERENCE = re.compile(rf"(?i:{'|'.join(_OPTION_WORDS)})s? ?[(\[]?([A-Z])(?![A-Za-z0-9-])")
 _LISTS_TRIED = 20
@@ -41,6 +46,14 @@ class Lettered(list[str]):
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
         return core_schema.any_schema(serialization=core_schema.plain_serializer_function_ser_schema(str))
+
+
+class _List(NamedTuple):
+    """Options inside a question's text."""
+
+    start: int
+    end: int
+    options: list[str]
 
 
 def options_in(inputs: Mapping[str, Any]) -> list[str] | None:
@@ -105,11 +118,20 @@ def without_repeated_options(stem: str, options: Sequence[str]) -> str:
         return stem
     for first in list(_FIRST_ITEM.finditer(stem))[-_LISTS_TRIED:]:
         if end := _end_of_list(stem, first.start(), options):
-            before = stem[: first.start()].rstrip()
-            heading = _HEADING.search(before, max(0, len(before) - 40))
-            before = before[: heading.start()].rstrip() if heading else before
-            return f"{before}\n{stem[end:].strip()}".strip() or stem
+            return _without_list(stem, first.start(), end) or stem
     return stem
+
+
+def split_off_options(text: str) -> tuple[str, list[str]]:
+    """A question's stem, and the options that it lists by letter or as bullets under a heading. There may be none."""
+    text = re.sub(r"\r\n?", "\n", text)
+    lists = [_lettered_list(text, first) for first in list(_FIRST_ITEM.finditer(text))[-_LISTS_TRIED:]]
+    for bullets in _BULLETS.finditer(text):
+        if _heading_before(text, bullets.start()) and not _FIRST_ITEM.match(text, bullets.start()):
+            lists.append(_List(*bullets.span(), [line[2:].strip() for line in bullets[0].splitlines()]))
+    # An earlier list is one of statements, and a shorter one is an option's own "(A) and (B)".
+    last = max(filter(None, lists), key=lambda found: (found.end, len(found.options), found.start), default=None)
+    return (_without_list(text, last.start, last.end), last.options) if last else (text, [])
 
 
 def without_prefixes(options: Sequence[str]) -> list[str]:
@@ -127,13 +149,53 @@ def without_labels(options: Sequence[str]) -> Sequence[str]:
 
 def carries_letters(stem: str, options: Sequence[str]) -> bool:
     """Whether the stem or the options hold letters that are true only of the order given."""
-    return _has_prefixes(options) or _lists_options(stem, options) or _refers_to_an_option(stem, options)
+    is_lettered = _has_prefixes(options) or _has_bare_labels(options)
+    return is_lettered or _lists_options(stem, options) or _refers_to_an_option(stem, options)
+
+
+def _heading_before(stem: str, start: int) -> re.Match[str] | None:
+    before = stem[:start].rstrip()
+    return _HEADING.search(before, max(0, len(before) - 40))
+
+
+def _without_list(stem: str, start: int, end: int) -> str:
+    heading = _heading_before(stem, start)
+    return f"{stem[: heading.start() if heading else start].rstrip()}\n{stem[end:].strip()}".strip()
+
+
+def _lettered_list(text: str, first: re.Match[str]) -> _List | None:
+    """The list that opens with the label `first`, if the next letters follow in turn and in the same style."""
+    alphabet = ascii_uppercase if "A" in first[0] else ascii_uppercase.lower()
+    labels = [re.escape(first[0].replace(alphabet[0], letter)) for letter in alphabet]
+    is_bare = first[0][1:].isspace()
+    # Where each option has a line, a letter inside a line is the option's own, as in "Vitamin C."
+    has_lines = is_bare or re.search(rf"\n[ \t]*{labels[1]}", text[first.end() :])
+    gap = r"\n[ \t]*" if has_lines else r"(?:[,;，；]?\s|[，；])"
+    options, at = [], first.end()
+    for label in labels[1:]:
+        option = re.compile(rf"(?s)\s*+(.+?){gap}{label}").match(text, at)
+        if not option:
+            break
+        options.append(option[1].strip())
+        at = option.end()
+    rest = text[at:].lstrip()
+    last = rest if any("\n" in option for option in options) else rest.partition("\n")[0]
+    end = len(text) - len(rest) + len(last)
+    if not (options and last) or _ITEM.match(text, end) or (is_bare and _BARE_ITEM.match(text, end)):
+        return None
+    options.append(last.strip())
+    # A label inside an option means that a letter was left out, or that this isn't where the list starts.
+    for position, own in enumerate(options):
+        strays = labels if has_lines else labels[position : position + 3]
+        if re.search(rf"{gap}(?:{'|'.join(strays)})", own):
+            return None
+    return _List(first.start(), end, options)
 
 
 def _end_of_list(stem: str, at: int, options: Sequence[str]) -> int | None:
     """Where a list that letters every option in turn ends, if one starts `at` and nothing follows it on its line."""
     for position, option in enumerate(options):
-        item = _ITEM.match(stem, at)
+        item = _ITEM.match(stem, at) or _BARE_ITEM.match(stem, at)
         if not item or letter_position(item[1], options) != position:
             return None
         at = item.end()
@@ -184,6 +246,13 @@ def _has_prefixes(options: Sequence[str]) -> bool:
     )
     most_in_place = 2 * len(in_place) > len(options)
     return labelled or most_in_place or len(prefixes) == len(options) or without_prefixes(options) != list(options)
+
+
+def _has_bare_labels(options: Sequence[str]) -> bool:
+    """Whether most options open with a letter, and those letters run in order from A."""
+    letters = [label[1].upper() for label in map(BARE_LABEL.match, options) if label]
+    in_order = letters[:2] == ["A", "B"] and letters == sorted(set(letters))
+    return in_order and 2 * len(letters) > len(options)
 
 
 def _lists_options(stem: str, options: Sequence[str]) -> bool:

@@ -28,11 +28,16 @@ _WORDS_OF_A_SENTENCE = 4
 
 _A_PAIR_ABOVE = re.compile(r"^(?:both|either|neither)\b.{0,12}\babove\b|以上[二两]|^amb[oa]s\b.{0,12}anteriores")
 
-_LETTER = r"[(\['\"]?(?<![a-z0-9])[a-z](?![a-z0-9])[)\]'\"]?"
+_LETTER = r"[(\['\"]?(?<![a-z0-9])[a-z](?![a-z0-9])[)\]'\".]?"
 _LONE_LETTER = re.compile(r"(?<![a-z0-9à-ž])[a-z](?![a-z0-9à-ž])")
 # In any language: two letters with only a sign or a short word or two between them.
 _ANY_JOINT = r"[)\]'\"]?(?: ?[,;+/&、・] ?|,? (?:[^\W\d]{1,5} ){1,2}| ?[^\x00-\u2fff]{1,4} ?)[(\['\"]?"
 _PAIR = re.compile(rf"(?<![a-z0-9à-ž'’/-])(?=([a-z]){_ANY_JOINT}([a-z])(?![a-z0-9à-ž'’-]))")
+# Other alphabets letter their options too, as in "ก และ ข".
+_OTHER_LETTER = r"\(?[α-ωа-яא-תء-يक-हก-ฮ가나다라ㄱ-ㅎᄀ-ᄒ][).'׳]?"
+_OTHER_LETTER_LIST = re.compile(
+    rf"(?:\S+ )?{_OTHER_LETTER}(?:(?: ?[,،+&] ?| \S{{1,4}} | ו-?){_OTHER_LETTER}){{1,3}}(?: \S+){{0,2}}$"
+)
 _LETTERED_THING = re.compile(r"vitam|h[eé]patit|epatit|gr[ou]+p|\bt[iy]p|influenz|prote[ií]n|维生素|ビタミン|[型群]")
 _NUMBER = r"\(?(?:\d|i{1,3}|iv)\)?"
 _ANY_NUMBER_LIST = re.compile(rf"^(?:[^\W\d]+ )?{_NUMBER}(?:{_ANY_JOINT}{_NUMBER}){{1,3}}(?: [^\W\d]+){{0,2}}\W*$")
@@ -127,6 +132,8 @@ def _names_others(text: str, options: Sequence[str], english: bool) -> bool:
             named.append(_LONE_LETTER.findall(match[0]))
         if not english and not _LETTERED_THING.search(text):
             named += (pair for pair in _PAIR.findall(text) if pair[0] != pair[1])
+    if not english and _OTHER_LETTER_LIST.match(text):
+        return True
     by_letter = any(all(letter_position(letter, options) is not None for letter in letters) for letters in named)
     return by_letter or bool(_phrases("locks")(text) or _NAMES_NUMBERS.match(text))
 

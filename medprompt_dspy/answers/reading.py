@@ -13,10 +13,11 @@ from medprompt_dspy.answers.options import LETTERS, POSITIONS, is_letter, letter
 CUE = "Therefore, the answer is"
 
 # gpt-oss's channels arrive as "analysis" and "assistantfinal" from a server that drops special tokens.
+_THINK = r"(?i:(?:[a-z]{1,10}:)?(?:think|thinking|thought))"
 _THINKING_MARKER = re.compile(
-    r"(<think(?:ing)?>|\[THINK\]|<unused94>(?:thought)?|(?:<\|start\|>assistant)?<\|channel\|>analysis<\|message\|>"
-    r"|\Aanalysis(?=[A-Z]))"
-    r"|(</think(?:ing)?>|\[/THINK\]|<unused95>|assistantfinal"
+    rf"([<◁]{_THINK}[>▷]|\[THINK\]|<unused94>(?:thought)?|<\|channel>(?:thought)?"
+    r"|(?:<\|start\|>assistant)?<\|channel\|>analysis<\|message\|>|\Aanalysis(?=[A-Z]))"
+    rf"|([<◁]/{_THINK}[>▷]|\[/THINK\]|<unused95>|<channel\|>|assistantfinal"
     r"|(?:<\|end\|>)?(?:<\|start\|>assistant)?<\|channel\|>final<\|message\|>)"
 )
 
@@ -27,15 +28,21 @@ _Named = tuple[frozenset[int], int]
 _NARROWED = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)} | str.maketrans("【】\r", "[]\n")
 _MARKUP = re.compile(r"\\(?:text|math)[a-z]{0,2}|\\[()\[\]]|</?(?:b|strong)>|__|[*`${}\\✅✔✓\ufe0f]")
 _OPENING = re.compile(r"(?:[\s:\"'“(\[]|(?i:option|choice|most likely|(?:l?a )?letra) |选项){0,20}")
-_LETTER = re.compile(r"(?m)([A-Z]{1,2}(?![A-Za-z0-9])|[a-z](?=[)\].,]|$))([\"'”)\]]{0,3})")
+_LETTER = re.compile(r"(?m)([A-Z]{1,2}(?![A-Za-z0-9])|[a-z](?=[)\].,]|$| and [a-z][.,]))([\"'”)\]]{0,3})")
 _BEFORE_TEXT = re.compile(r"[ \"'“(\[.:,、–—]{0,6}(?:- )?")
 _JOINT = re.compile(r"[\"'”]? ?(?:,? ?(?:and|&) |[,;、和]|(?<=[\])])(?= ?[(\[]))")
+_SMALL_LIST = re.compile(rf"\b[a-z](?:{_JOINT.pattern}) ?[a-z](?![A-Za-z0-9])")
 _ENDS = re.compile(r"(?m)[\"'”)\]]{0,3} ?(?:[.!。](?![A-Za-z0-9])|$)")
 _PAUSES = re.compile(r"(?<=[)\]])|[,;:]| [-–—(]| (?:because|since|as|which|is (?:the )?(?:correct|best))\b")
 _EPITHET = re.compile(r"\. ([A-Za-z]{3,30})")
 # A capital on its own, or "b)", but not the article that opens "A patient".
 _ARTICLE = r"(?:(?<![^\n])|(?<=[.:] ))[AEIO] (?!is |and |or )[a-z]"
 _MENTION = re.compile(rf"(?<![A-Za-z0-9°-])(?:(?!{_ARTICLE})[A-Z]{{1,2}}(?![A-Za-z0-9-])|[a-z](?=\)))")
+# A small letter on its own, but not "e.g.", nor a vowel before a word, which is itself a word in many languages.
+_SMALL_MENTION = re.compile(
+    r"(?<![A-Za-z0-9À-ž'’./-])(?![aeiouy] (?!(?:is|are|and|or|because)\b)[A-Za-z0-9À-ž])"
+    r"[a-z](?![A-Za-z0-9À-ž'’/-]|\.[a-z])"
+)
 
 # How a reply states its answer.
 _ANSWER = r"(?:answers?|respuestas?|respostas?|réponses?|antwort(?:en)?|risposta|答案|正解)"
@@ -52,6 +59,10 @@ _FIELD = re.compile(
 _TEMPLATE = re.compile(r"</answer>|<\|end_of_box\|>|\[\[ ## \w+ ## \]\]|</?reasoning>|\"reasoning\"|```json")
 _LETTERS = r"[A-Z]{1,2}(?:(?:\"?, ?\"?|,? and |\] ?\[)[A-Z]{1,2}){0,25}"
 _BRACKETED = re.compile(rf"(?<![A-Za-z0-9])\[{_LETTERS}\]")
+# A formula, or English that doesn't lead up to an answer: "the square of [A]".
+_USES_A_QUANTITY = re.compile(
+    r"(?i)[=∝]|\b(?:the|of|to|with|and|it|its|this|that|only)\b(?!.*(?:\b(?:is|are|be|so|choose|option|choice)|:) ?$)"
+)
 _LABEL = re.compile(r"(?:[^\W\d]{1,20}+ ?){1,3}:\s*")
 _LIST = r"\s{0,4}[*(-]{0,3}A[.):][^\n]{1,300}?\s{1,4}[*(-]{0,3}B[.):]"
 _ASKS = r"(?i:(?:\w{1,12} )?(?:question|q|pregunta|pergunta|questão|frage|问题|問題)) ?\d{0,3}\*{0,2}[:：]"
@@ -100,7 +111,16 @@ def read_answers(
         return run[0] if is_a_word else ", ".join(run[0])
 
     reply = re.sub(r"(?:\A|(?<=[\[\"]))[A-Z]{2,26}(?=[\]\"]|\.?\s*\Z)", spaced, reply)
-    return sorted(_read(reply, options, truncated, question) or ()) or None
+    positions = _read(reply, options, truncated, question)
+    if not positions:
+        return None
+    own = without_thinking(reply)
+    text = _tidy(own[: run_on(own, options)])
+    for chosen, end in filter(None, (named for _, named in _stated(text, _Namer(options)))):
+        # A later statement may add to this one rather than overrule it, and so might the words after a cut.
+        if chosen - positions or (truncated and not re.search(r"[.。\n]", text[end:])):
+            return None
+    return sorted(positions)
 
 
 def rationale(reply: str, options: Sequence[str] = ()) -> str:
@@ -118,9 +138,9 @@ def rationale(reply: str, options: Sequence[str] = ()) -> str:
 
 def split_thinking(reply: str) -> tuple[str, str]:
     """A reply's thinking, and the rest. Either marker is enough: a template may open it, and a cut may end it."""
-    if not any(sign in reply for sign in ("<", "THINK]", "assistantfinal")) and not reply.startswith("analysis"):
+    if not any(sign in reply for sign in ("<", "◁", "THINK]", "assistantfinal")) and not reply.startswith("analysis"):
         return "", reply
-    parts = _THINKING_MARKER.split(reply.removesuffix("<|return|>"))
+    parts = _THINKING_MARKER.split(reply.removesuffix("<|return|>").removesuffix("<turn|>"))
     thinking: list[str] = []
     rest: list[str] = []
     for opened, text, closed in zip([None, *parts[1::3]], parts[::3], [*parts[2::3], None], strict=True):
@@ -163,13 +183,16 @@ class _Namer:
             if not (joint := _JOINT.match(text, end)):
                 break
             start = joint.end()
+            if _SMALL_LIST.match(text, end - 1) and not self._item(text, _skip(_OPENING, text, start)):
+                return None  # In "c, a too" the list may go on, though its next letter could be a word.
         if not positions or max(positions) >= len(self.texts):
             return None
         return (positions, end) if _ENDS.match(text, end) or (lettered and _PAUSES.match(text, end)) else None
 
     def mentioned(self, text: str) -> set[int]:
         """Every option that the text may speak of."""
-        return mentioned_letters(text, len(self.texts)) | self.quoted(text)
+        small = {POSITIONS[letter.upper()] for letter in _SMALL_MENTION.findall(text)} & set(range(len(self.texts)))
+        return mentioned_letters(text, len(self.texts)) | small | self.quoted(text)
 
     def quoted(self, text: str) -> set[int]:
         text = text.lower()
@@ -244,9 +267,9 @@ def _field(field: re.Match[str], namer: _Namer) -> frozenset[int] | None:
 
 def _prose(text: str, namer: _Namer, truncated: bool, prompt: str) -> frozenset[int] | None:
     """The answer that a reply states, closes with or opens with, if nothing else in it says otherwise."""
-    cues = deque(_STATEMENT.finditer(text), maxlen=_MOST_TRIED)
-    stated = [(cue, named) for cue in cues if (named := namer.at(text, cue.end()))]
-    if not stated or stated[-1][0] is not cues[-1]:
+    cues = _stated(text, namer)
+    stated = [(cue, named) for cue, named in cues if named]
+    if not stated or not cues[-1][1]:
         found = None if truncated else _closing(text, namer, prompt) or (None if cues else _opening(text, namer))
         return found if all(positions == found for _, (positions, _) in stated) else None
     cue, (positions, end) = stated[-1]
@@ -257,6 +280,11 @@ def _prose(text: str, namer: _Namer, truncated: bool, prompt: str) -> frozenset[
     rival = next((earlier for earlier, (named, _) in stated if named != positions), None)
     concludes = lead.lower().strip(" ,") in ("therefore", "thus", "hence") or "final" in cue[0].lower()
     return positions if not rival or (concludes and not re.search(_LIST, text[rival.end() :])) else None
+
+
+def _stated(text: str, namer: _Namer) -> list[tuple[re.Match[str], _Named | None]]:
+    """Each "the answer is" and the like, with the options that follow it, if any do."""
+    return [(cue, namer.at(text, cue.end())) for cue in deque(_STATEMENT.finditer(text), maxlen=_MOST_TRIED)]
 
 
 def _closing(text: str, namer: _Namer, prompt: str) -> frozenset[int] | None:
@@ -272,6 +300,11 @@ def _closing(text: str, namer: _Namer, prompt: str) -> frozenset[int] | None:
     lead, before = text[start:at] or _lead_in(text, len(text[:start].rstrip())), text[:start]
     if _is_hedged(lead) or namer.mentioned(text[start:at]) or (start < at and text[start:end] in prompt):
         return None
+    if bracket and text[start:at].strip() and not text[start:at].rstrip().endswith(":"):
+        # "[A]" is also a concentration. It may be one if the question has it, or the reply speaks only of others.
+        quoted = namer.quoted(text)
+        if _USES_A_QUANTITY.search(lead) or bracket[0] in prompt or (quoted and not quoted & positions):
+            return None
     # Beside other options it may be an aside or the end of a list, unless it sums up a word on every one.
     mentioned = namer.mentioned(" ".join(_BRACKETED.findall(before)) if bracket else before)
     return positions if mentioned <= positions or (label and len(mentioned) == len(namer.texts) > 2) else None

@@ -95,7 +95,7 @@ def with_thinking_apart(request: lm15.Request, response: lm15.Response) -> lm15.
         return _with_answer_apart(response)
     thinking, rest = split_thinking(text)
     # A signature may have an output of that name.
-    if rest == text or re.search("`think(ing)?`", str(request.system)):
+    if rest == text or re.search("(?i)`(think|thinking|thought)`", str(request.system)):
         return response
     parts = [part for part in response.message.parts if part.type != "text"]
     thought = [lm15.ThinkingPart(thinking)] if thinking else []

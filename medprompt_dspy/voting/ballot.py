@@ -127,7 +127,7 @@ async def cast_once(
         step = _answering_step(transcript, field, value, options_in(shown))
     replies = step.replies if step else transcript.replies
     ballot = _spoiled_ballot(order, replies, transcript.usage)
-    if outputs is not None and (ballot.asked or not _may_be_cut(value, last_answer(replies))):
+    if outputs is not None and (ballot.asked or not _may_be_cut(value, last_answer(replies), shown)):
         kind = kind_of(shown, value)
         # Without options, None is an answer like any other.
         if (answer := kind.read(value)) is not None or (order is None and value is None):
@@ -193,9 +193,12 @@ def _with_probabilities(ballot: Ballot, step: PredictorCall, answer: Any, shown:
     )
 
 
-def _may_be_cut(value: Any, reply: Reply | None) -> bool:
+def _may_be_cut(value: Any, reply: Reply | None, shown: dict[str, Any]) -> bool:
     """DSPy's adapters mend a reply that stops mid-answer, so 125 would count as 12."""
     if not (reply and reply.truncated):
         return False
+    if options_in(shown) and isinstance(value, list):
+        kind = kind_of(shown, value)
+        return bool(kind.read(reply.text, truncated=True) != kind.read(value))
     value = jsonable(value)
     return isinstance(value, list | dict) or reply.text.rstrip().endswith(str(value).removesuffix(".0").rstrip()[-20:])

@@ -14,6 +14,7 @@ STEM = "Which organ stores bile?"
         " Options: A) Spleen, B) Gallbladder, C) Pancreas.",
         "\n\nA. Spleen\nB. Gallbladder\nC. Pancreas\n",
         "\r\n**Choices:**\r\n- a. Spleen\r\n- b. Gallbladder\r\n- c. Pancreas",
+        "\nA Spleen\nB Gallbladder\nC Pancreas",
         "\nOpciones:\nA: Spleen\nB: Gallbladder\nC: Pancreas",
     ],
 )

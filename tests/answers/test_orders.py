@@ -32,6 +32,9 @@ def test_blocks_are_latin_squares_and_no_order_repeats_until_all_are_used(size, 
         "All",
         "Neither",
         "All are true",
+        "Either of the three",
+        "All with equal frequency",
+        "Neither organ",
         "以上都不是",
         "以上均是",
     ],
@@ -54,6 +57,8 @@ def test_all_of_the_above_is_not_moved_to_the_top(last):
         "Both (A) & (C)",
         "Neither a nor b.",
         "Options 1 and 2",
+        "First and second",
+        "第一项和第二项",
         "A和B",
         "A、B均是",
     ],
@@ -93,7 +98,20 @@ def test_options_keep_their_meaning_in_any_language(case):
 
 
 @pytest.mark.parametrize(
-    "last", ["A ja B", "Sekä A että C", "A dan B benar", "A 및 B", "Solo a y c", "1 y 2", "Sólo B", "А и Б", "A、B均是"]
+    "last",
+    [
+        "A ja B",
+        "Sekä A että C",
+        "A dan B benar",
+        "A 및 B",
+        "Solo a y c",
+        "1 y 2",
+        "α και β",
+        "ก และ ข",
+        "Sólo B",
+        "А и Б",
+        "A、B均是",
+    ],
 )
 def test_options_that_name_others_are_found_by_shape(last):
     assert free_positions(["Maksa", "Perna", "Munuainen", last]) == []
@@ -126,6 +144,9 @@ def test_the_last_option_stays_only_in_a_language_that_we_do_not_know(stem, opti
         ),
         ("Unlike option B, which is solid?", ["Spleen", "Gallbladder", "Gut"]),
         ("Which is an antiplatelet?", ["A. aspirin", "B. heparin", "C. warfarin"]),
+        ("Which is an antiplatelet?", ["A Aspirin", "B Heparin", "C Warfarin"]),
+        ("Which is an antiplatelet?", ["a aspirin", "b heparin", "warfarin"]),
+        ("Which is oral?\nA Aspirin, at once\nB Heparin, later", ["Aspirin", "Heparin", "Neomycin"]),
         ("Which is an antiplatelet?", ["Aspirin", "b) Heparin", "Warfarin"]),
     ],
 )
@@ -136,6 +157,13 @@ def test_letters_that_a_question_carries_lock_its_order(stem, options):
 def test_species_and_a_stems_own_list_do_not_lock():
     assert free_positions(["S. aureus", "B. cereus", "E. coli", "Giardia"], stem="Which is in rice?") == [0, 1, 2, 3]
     assert free_positions(["ab", "bc", "ac"], stem="Which are true? a) It clots b) It binds c) It burns") == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "options", [["A statin", "A diuretic", "A nitrate"], ["A band", "H zone", "I band"], ["T cells", "B cells", "Fat"]]
+)
+def test_a_letter_that_is_a_word_does_not_lock(options):
+    assert free_positions(options, stem="A man is ill. Which is it?") == [0, 1, 2]
 
 
 def test_without_shuffling_every_order_is_the_callers():

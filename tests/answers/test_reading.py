@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from medprompt_dspy.answers.kinds import kind_of
 from medprompt_dspy.answers.options import LETTERS
 from medprompt_dspy.answers.reading import rationale, read_answer, read_answers, split_thinking
 from tests.answers.cases import cases
@@ -127,7 +128,8 @@ def test_a_less_plain_reply_is_never_read_as_another_letter(reply):
 
 @pytest.mark.parametrize("case", cases("replies"), ids=lambda case: case["kind"])
 def test_replies_that_were_once_misread(case):
-    assert letter(case["reply"], case["options"]) in (case["expected"], None)
+    kind = kind_of({"options": case["options"]}, [] if case.get("select_all") else None)
+    assert kind.read(case["reply"], truncated=case.get("truncated", False)) in (case["expected"], None)
 
 
 @pytest.mark.parametrize(
@@ -169,6 +171,9 @@ def test_replies_that_were_once_misread(case):
         "Vastaus on [A] tai [B].",
         "The tempting answer is A.",
         "We can rule out [A].",
+        "The rate doubles with [A].",
+        "Rate = k [A]",
+        "Se on Naloxone. Nopeus riippuu pitoisuudesta [A].",
         "It needs vitamin D.",
         "The answer is B-cell lymphoma.",
         "The answer is C. difficile.",
@@ -273,6 +278,9 @@ def test_an_answer_alone_is_no_rationale(reply):
         "Vitamin K, Idarucizumab",
         "The answers are A. Vitamin K and C. Idarucizumab.",
         "Siksi vastaus on [A, C].",
+        "a, c",
+        "The answers are a and c.",
+        "The answer is [A].\nTherefore, the answer is [A, C].",
     ],
 )
 def test_reads_several_answers(reply):
@@ -292,10 +300,26 @@ def test_reads_several_answers(reply):
         "The remaining answers are A and C.",
         "Answer:\nA. Vitamin K\nC. Idarucizumab",
         "Por eso [A] y [C].",
+        "The answers are c, a too.",
+        "The answers are A, C, and d because they bind.",
+        "The answer is a. So is c.",
+        "Answer: a, b or c",
+        "a.\nc.",
+        "Answer: A\nFinal answer: C",
     ],
 )
 def test_never_reads_part_of_several_answers(reply):
     assert read_answers(reply, DRUGS) is None
+
+
+def test_a_list_that_was_cut_off_counts_only_once_its_sentence_has_ended():
+    assert read_answers("The answer is [A, C].\n\nIt is taken by", DRUGS, truncated=True) == [0, 2]
+    assert read_answers("The answers are [A]", DRUGS, truncated=True) is None
+
+
+def test_a_bracket_that_the_question_uses_is_no_vote():
+    assert letter("Nopeus riippuu vain [A].", question="Nopeus on k[A][B]?") is None
+    assert letter("The best drug is [B].") == letter("[B]", question="What is [B]?") == "B"
 
 
 def test_a_run_of_letters_that_is_an_options_text_is_that_option():
@@ -316,6 +340,13 @@ def test_the_closing_that_is_asked_for_is_always_read(chosen):
         ("<think>Maybe A.", ""),
         ("[THINK]Maybe A.[/THINK]B", "B"),
         ("<unused94>thought\nMaybe A.<unused95>B", "B"),
+        ("<|channel>thought\nMaybe A.<channel|>B<turn|>", "B"),
+        ("<|channel>thought\nMaybe A.", ""),
+        ("<thought>Maybe A.</thought>B", "B"),
+        ("<Thought>Maybe A.", ""),
+        ("<seed:think>Maybe A.</seed:think>B", "B"),
+        ("◁think▷Maybe A.◁/think▷B", "B"),
+        ("◁think▷Maybe A.", ""),
         ("analysisMaybe A.assistantfinalB", "B"),
         ("<|channel|>analysis<|message|>Maybe A.<|end|><|start|>assistant<|channel|>final<|message|>B<|return|>", "B"),
     ],

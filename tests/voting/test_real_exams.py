@@ -195,6 +195,13 @@ def test_an_answer_in_a_template_is_no_rationale(server, adapter, reply):
     assert (prediction.answer, prediction.reasoning, len(server.calls)) == ("B", "It binds.", 1)
 
 
+def test_an_output_called_thought_is_not_taken_for_thinking(server):
+    server.model = lambda call: "<thought>It binds.</thought><answer>Yes</answer>"
+    with dspy.context(adapter=dspy.XMLAdapter()):
+        prediction = mp.ShuffleVote(dspy.Predict("question -> thought, answer"), votes=1)(question="Does it?")
+    assert (prediction.thought, prediction.answer) == ("It binds.", "Yes")
+
+
 def test_empty_thinking_leaves_no_markers(server):
     server.model = lambda call: "<think>\n\n</think>\n\n[B]"
     assert medprompt(k=0, votes=1)(**ASKED).ballots[0].reply == "[B]"
@@ -207,10 +214,11 @@ def test_a_model_that_may_think_has_room_to_when_it_is_asked_for_its_letter(serv
 
 
 def test_no_troublesome_reply_ends_as_a_wrong_letter(server):
-    program = medprompt(k=0, votes=1)
     for case in cases("replies"):
-        said = f"[{case['expected'] or 'none'}]"
-        server.model = lambda call, case=case, said=said: said if call.follows_up else case["reply"]
+        program = medprompt(mp.SelectAll if case.get("select_all") else mp.MultipleChoice, k=0, votes=1)
+        said = f"[{', '.join(case['expected'] or ['none'])}]"
+        reply = Cut(case["reply"]) if case.get("truncated") else case["reply"]
+        server.model = lambda call, reply=reply, said=said: said if call.follows_up else reply
         try:
             assert program(question="Which?", options=case["options"]).answer == case["expected"]
         except mp.NoAnswerError:
