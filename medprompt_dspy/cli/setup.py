@@ -244,12 +244,15 @@ class Setup(SharedOptions):
         }
         options |= self.given("data_dir", "key_format", "sheet", "encoding", "skip_invalid")
         options["select_all"] = bool(self.select_all or (self.saved and selects_all(self.saved.signature)))
+        # With no key's column to name, only the program tells that these questions have no options.
+        is_open = not options.get("keys", True) and self.saved and not is_multiple_choice(self.saved.signature)
         try:
             questions = mp.load_questions(source, columns=columns, **options)
         except mp.QuestionFileError:
-            if options.get("keys", True) or not self.saved or is_multiple_choice(self.saved.signature):
+            if not is_open:
                 raise
-            # With no key's column to name, only the program tells that these questions have no options.
+            questions = None
+        if questions is None or (is_open and "options" not in questions.columns):
             questions = mp.load_questions(source, columns={"options": [], **columns}, **options)
         say(f"{questions[0].dspy_source}: {questions.layout}", err=True)
         return questions

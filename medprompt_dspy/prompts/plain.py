@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from enum import EnumMeta
 from functools import lru_cache, partial
+from itertools import zip_longest
 from typing import Any, Literal, get_args, get_origin
 
 import dspy
@@ -19,7 +20,7 @@ from medprompt_dspy.answers.reading import CUE, rationale, without_thinking
 from medprompt_dspy.answers.signature import answer_fields, is_multiple_choice, selects_all
 from medprompt_dspy.concurrency import ASYNC, SYNC, Mode, finish
 from medprompt_dspy.dspy_compat import EngineChunk, build_request, candidate_calls, parse_value, response_text
-from medprompt_dspy.support.pictures import is_picture_field, pictures_in
+from medprompt_dspy.support.pictures import is_picture_field, picture_numbers, pictures_in
 
 _LONGEST_TYPED_VALUE = 400
 _PLAIN_TYPES = (str, int, float, bool, list[str], str | None, dspy.Image, dspy.Image | None, list[dspy.Image])
@@ -162,7 +163,11 @@ def _exchange(asked: str, replied: str) -> tuple[lm15.Message, lm15.Message]:
 
 def _asking(text: str, pictures: list[str]) -> lm15.Message:
     """The pictures go first, where they are part of the prefix that a question's ballots share."""
-    parts = [part for address in pictures for part in dspy.Image(address).format()]
+    parts = []
+    for address, number in zip_longest(pictures, picture_numbers(text, len(pictures))):
+        if number is not None:
+            parts.append(lm15.TextPart(f"Image {number}:"))
+        parts += dspy.Image(address).format()
     return lm15.Message.user([*parts, lm15.TextPart(text)])
 
 

@@ -11,20 +11,25 @@ from medprompt_dspy.answers.options import POSITIONS
 from medprompt_dspy.errors import QuestionFileError
 
 Columns = Mapping[str, str | Sequence[str]]
-_Kind = Literal["options", "distractors", "yes/no/maybe", "open"]
+_Kind = Literal["options", "distractors", "yes/no/maybe", "in the question", "open"]
 ROLES = ("question", "options", "answer", "context", "images", "distractors")
 
 QUESTION_NAMES = ("question", "questiontext", "questionstem", "stem", "sent1", "题目", "题干", "问题")
 CONTEXT_NAMES = ("context", "contexts", "passage", "abstract", "vignette", "paragraph", "paragraphs", "passages")
+VAGUE_CONTEXT = "text"
+EXPLANATION_NAME = re.compile(
+    r"^(?:exp|expl|cot|why)(?:content|text)?$|expl[ai]|rationale|reason|solution|answer|response|feedback|justif"
+    r"|comment|discussion|analysis|erklärung|begründung|解析|解释|解説"
+)
 IMAGE_NAME = re.compile(r"(?:question)?(?:image|img|picture|figure|photo)s?(?:path|file|filename|name|url)?s?\d*")
 # Such a column may count from 0 even beside "Option 1".
 INDEX_NAME = re.compile(r"(?:correct|right)(?:option|choice)?(?:idx|index|indexes|indices)")
 
-_VAGUE_QUESTION = ("questions", "prompt", "problemtext", "problemstatement", "problem")
-_OPTION_LIST = ("options", "choices", "answerchoices", "answeroptions", "alternatives", "选项")
+_VAGUE_QUESTION = ("questions", "prompt", "problemtext", "problemstatement", "problem", "input")
+_OPTION_LIST = ("options", "choices", "answerchoices", "answeroptions", "alternatives", "candidates", "选项")
 _ONE_OPTION = re.compile(r"(?P<stem>option|opt|op|answerchoice|choice|answer|ans|ending|选项|)(?P<mark>[a-z]|\d{1,3})")
 _DISTRACTOR = re.compile(r"(?:(?:incorrect|wrong)(?:answer|option|choice)?|distractor)(?:[a-z]|\d{1,3})?")
-# The surest names first. The last four name other things too.
+# The surest names first. The last five name other things too.
 _KEY_NAMES = (
     r"(?:correct|right)?(?:answer|ans)(?:idx|index|key|letter|text|number)?"
     r"|correct(?:option|choice|letter)?|gold|key|cop|finaldecision|(?:正确|参考)?答案",
@@ -34,6 +39,11 @@ _KEY_NAMES = (
     "target",
     "solution",
     "answers",
+    "choice",
+)
+KNOWN_NAMES = (
+    f"A question is found under {', '.join(QUESTION_NAMES + _VAGUE_QUESTION)}. Its options are found under "
+    f"{', '.join(_OPTION_LIST)}, or in a run of columns such as A, Option A, Choice 1, Answer A, opa or ending0."
 )
 _HINT = re.compile(r"(?s)(?:\s[-–—]\s|:|\n)\s*\S+\s+\S.*|\[[^\[\]]{3,}\]")
 
@@ -115,18 +125,19 @@ def find_columns(header: Sequence[str], named: Columns | None, unusable: Collect
             f"the question could be in {' or '.join(map(repr, question))}. Name it with --column question=NAME, and "
             "any vignette with --column context=NAME (columns= in Python)."
         )
-    if kind in ("distractors", "open") and len(keys) > 1:
-        raise QuestionFileError(
-            f"the answer could be in {' or '.join(map(repr, keys))}. Name it with --column answer=NAME "
-            "(columns= in Python)."
-        )
     if options is separate and stray:
         raise QuestionFileError(f"the option column before {stray!r} is missing or misspelt.")
-    context = given.get("context", first(CONTEXT_NAMES))
+    context = given.get("context", first((*CONTEXT_NAMES, VAGUE_CONTEXT)))
     images = given.get("images", [name for name in matching(IMAGE_NAME) if name not in unusable])
+    images = images if "images" in given else sorted(images, key=lambda name: number_in(name) or 0)
     return Layout(
         kind, question[0], options, distractors, keys, context, images, first_number if options is separate else None
     )
+
+
+def without_option_columns(named: Columns | None) -> Columns:
+    """What to look for once no column is found to hold the options, since the questions may list their own."""
+    return {"options": [], **(named or {})}
 
 
 @lru_cache(maxsize=4096)
@@ -142,8 +153,18 @@ def without_hint(name: str) -> str:
     return bare if len(bare) > 1 else plain(name)
 
 
+def number_in(name: str) -> int | None:
+    """The number that ends a name such as "image_2"."""
+    number = re.search(r"\d{1,3}$", plain(name))
+    return int(number[0]) if number else None
+
+
 def is_blank(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip()) or (isinstance(cell, float) and cell != cell)
+
+
+def is_filled(cell: Any) -> bool:
+    return bool(cell) if isinstance(cell, list | tuple) else not is_blank(cell)
 
 
 def cell_text(cell: Any) -> str:

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 
 from medprompt_dspy.answers.options import LETTERS, letter_position, text_positions
 from medprompt_dspy.questions.columns import RowError, cell_text, parsed_list
-from medprompt_dspy.questions.options import PREFIX
+from medprompt_dspy.questions.options import label_of
 from medprompt_dspy.support.text import one_line, shorten
 
 KeyFormat = Literal["letter", "text", "0-based", "1-based"]
@@ -127,7 +127,7 @@ def _readings_of_one(key: str, options: list[str]) -> Readings:
     found: dict[str, Iterable[int | None]] = {"text": text_positions(key, options)}
     if letter := _LETTER.fullmatch(key):
         found["letter"] = [letter_position(letter[1], options)]
-    elif (prefix := PREFIX.match(key)) and (position := letter_position(prefix[1], options)) is not None:
+    elif (prefix := label_of(key)) and (position := letter_position(prefix[1], options)) is not None:
         found["letter"] = {position} & {*text_positions(key[prefix.end() :], options), *found["text"]}
     if number := _NUMBER.fullmatch(key):
         found |= {"0-based": [int(number[1])], "1-based": [int(number[1]) - 1]}

@@ -39,6 +39,7 @@ _ROLE_WORDS = {
 _KIND_NOTES = {
     "distractors": "the right answer is put among the wrong ones in a seeded order",
     "yes/no/maybe": "the options are yes, no and maybe",
+    "in the question": "the options are those that each question lists",
     "open": "there are no options",
 }
 
@@ -91,7 +92,8 @@ def load_questions(
         split: Of a benchmark or the samples: "test", "train" for the pool, or "validation". A file is read whole.
         data_dir: Read a benchmark from its official files here, not from the hub.
         columns: A column, or a list of them, for the roles "question", "options", "answer", "context", "images" and
-            "distractors". An empty list says that there is none. For a bank without options, name the question and
+            "distractors". An empty list says that there is none. A long column whose name isn't known is an error
+            until "context" is given. For a bank without options, name the question and
             the answer: its examples have no `options`, and their `answer` is a text.
         key_format: "letter", "text", "0-based" or "1-based", where the file doesn't settle it.
         sheet: The sheet of a workbook.
@@ -170,7 +172,8 @@ def _benchmark(name: str, split: str, data_dir: Path | None, select_all: bool) -
 def _whole_split(name: str, split: str, data_dir: Path | None, select_all: bool) -> Questions:
     with located(name, QuestionFileError):
         rows, key_format, origin = read_split(name, split, data_dir)
-        reading = Reading(f"{name} ({split})", BENCHMARKS[name].columns, key_format, select_all=select_all)
+        columns = BENCHMARKS[name].columns
+        reading = Reading(f"{name} ({split})", columns, key_format, select_all=select_all, is_known=True)
         # A pool can spare a broken row, but a scored set can't lose one unnoticed.
         questions = _checked(_to_examples(rows, reading), skip_invalid=split == "train")
     questions.origin = origin

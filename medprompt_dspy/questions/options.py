@@ -4,13 +4,13 @@ import re
 from typing import Any, NamedTuple
 
 from medprompt_dspy.answers.identity import fold
-from medprompt_dspy.answers.options import LETTERS, POSITIONS, without_prefixes
+from medprompt_dspy.answers.options import BARE_LABEL, LETTERS, POSITIONS, without_prefixes
 from medprompt_dspy.answers.orders import free_positions
 from medprompt_dspy.questions.columns import RowError, cell_text, parsed_list, plain, without_hint
 from medprompt_dspy.support.digests import digest
 from medprompt_dspy.support.text import shorten
 
-PREFIX = re.compile(r"\(?([A-Za-z]{1,2})(\)\.?|[:：、．]|\.(?=\s|[^\x00-\x7f])|\s-(?=\s))\s*(?=\S)")
+_PREFIX = re.compile(r"\(?([A-Za-z]{1,2})(\)\.?|[:：、．]|\.(?=\s|[^\x00-\x7f])|\s-(?=\s))\s*(?=\S)")
 
 # The fields of an option that is an object.
 _TEXT_FIELDS = ("text", "value", "content", "option", "choice", "answer")
@@ -24,6 +24,16 @@ class Options(NamedTuple):
     marked: tuple[int, ...] = ()  # The right ones, where the options themselves say so.
 
 
+class MisletteredError(RowError):
+    def __init__(self, letters: list[str]) -> None:
+        super().__init__(f"its options are lettered {', '.join(letters)}, out of order or with a gap")
+
+
+def label_of(text: str) -> re.Match[str] | None:
+    """The "A) " or "A " that opens `text`. Its groups are the letter and the mark after it."""
+    return _PREFIX.match(text) or BARE_LABEL.match(text)
+
+
 def read_options(cells: list[Any], first_number: int | None) -> Options:
     """Options from a cell each, or from one cell that holds them all."""
     if len(cells) == 1:
@@ -34,9 +44,9 @@ def read_options(cells: list[Any], first_number: int | None) -> Options:
         texts.pop()
     if "" in texts[: len(LETTERS)]:
         raise RowError(f"option {LETTERS[texts.index('')]} is empty, though a later one isn't")
-    letters = [match[1].upper() for match in map(PREFIX.match, texts) if match and match[2].startswith(")")]
+    letters = [match[1].upper() for match in map(_PREFIX.match, texts) if match and match[2].startswith(")")]
     if len(set(letters)) == len(texts) and letters != list(LETTERS[: len(texts)]):
-        raise RowError(f"its options are lettered {', '.join(letters)}, out of order or with a gap")
+        raise MisletteredError(letters)
     marked = tuple(at for at, fields in objects.items() if at < len(texts) and _is_marked(fields))
     return Options(texts, first_number, marked)
 
@@ -60,12 +70,30 @@ def unpacked(cell: Any) -> list[Any]:
     return [_first(fields, _TEXT_FIELDS) if (fields := _fields(option)) else option for option in _in_order(cell)[0]]
 
 
-def unlettered(rows: list[list[str]]) -> list[list[str]]:
-    """Each row's options without "A)" and the like, where those letters are the options' own places."""
-    prefixes = [[_own_prefix(option, at) for at, option in enumerate(options)] for options in rows]
-    # One row can't tell "A. aspirin" from "A. fumigatus", but a bank that letters most of its rows can.
-    is_the_style = sum(map(all, prefixes)) > max(1, len(rows) / 2)
-    return [_bare(options, own, is_the_style) for options, own in zip(rows, prefixes, strict=True)]
+def letters_most_rows(rows: list[list[str]]) -> bool:
+    """One row can't tell "A. aspirin" from "A. fumigatus", nor "A Spleen" from "A band", but a whole bank can."""
+    return sum(all(_own_prefixes(options)) for options in rows) > max(1, len(rows) / 2)
+
+
+def unlettered(options: list[str], is_the_style: bool) -> list[str]:
+    """The options without "A)" and the like, where those letters are the options' own places."""
+    prefixes = _own_prefixes(options)
+    if is_the_style and not all(prefixes):
+        letters = [label[1].upper() for label in map(label_of, options) if label]
+        # With one letter left out, a key would name the option after its own.
+        if letters == sorted(set(letters) & set(LETTERS[: len(options) + 1])) and len(letters) == len(options):
+            raise MisletteredError(letters)
+    # A stray label stays as typed. The vote drops it when it shuffles.
+    if sum(map(bool, prefixes)) <= len(options) / 2:
+        return options
+    texts = [option.removeprefix(prefix) for option, prefix in zip(options, prefixes, strict=True)]
+    marks = [prefix[1:].strip() for prefix in prefixes]
+    # "A - positive, B - positive" are blood groups, and "A cells, B cells" are cells.
+    are_groups = marks[0] in ("-", "") and len(set(texts)) < len(texts)
+    is_sure = is_the_style or not any(mark in (".", "-", "") for mark in marks)
+    if all(prefixes) and is_sure and not are_groups:
+        return texts
+    return texts if without_prefixes(options) == texts else options
 
 
 def _answers_in(cells: dict[str, Any]) -> list[str]:
@@ -124,7 +152,9 @@ def _parsed(text: str) -> Any:
     """Options in one cell: a JSON or Python list, one a line, between bars, or each after its "A)"."""
     if (listed := parsed_list(text)) is not None:
         return listed
-    opening = PREFIX.match(text)
+    if lines := _escaped_lines(text):
+        return lines
+    opening = _PREFIX.match(text)
     if not (opening and opening[1] in "Aa"):
         return [part for part in re.split(r"[\r\n]" if re.search(r"[\r\n]", text) else r"\|", text) if part.strip()]
     # Each option runs to the next letter in turn, whatever line breaks or bars it holds.
@@ -141,19 +171,14 @@ def _parsed(text: str) -> Any:
     return [*parts, text]
 
 
-def _own_prefix(option: str, position: int) -> str:
-    match = PREFIX.match(option)
-    return match[0] if match and match[1].upper() == LETTERS[position] else ""
+def _escaped_lines(text: str) -> list[str]:
+    """The lines of a cell whose breaks were saved as a backslash and an n, unless those may be LaTeX's."""
+    lines = [line.strip() for line in re.split(r"(?:\\r)?\\n", text) if line.strip()]
+    is_plain = not (_PREFIX.match(text) or re.search(r"[$|\\\r\n]", "".join(lines)))
+    return lines if len(lines) > 1 and (is_plain or all(_own_prefixes(lines))) else []
 
 
-def _bare(options: list[str], prefixes: list[str], is_the_style: bool) -> list[str]:
-    # A stray label stays as typed. The vote drops it when it shuffles.
-    if sum(map(bool, prefixes)) <= len(options) / 2:
-        return options
-    texts = [option.removeprefix(prefix) for option, prefix in zip(options, prefixes, strict=True)]
-    # "A - positive, B - positive" are blood groups.
-    are_groups = "-" in prefixes[0] and len(set(texts)) < len(texts)
-    is_sure = is_the_style or not any(prefix[1:].strip() in (".", "-") for prefix in prefixes)
-    if all(prefixes) and is_sure and not are_groups:
-        return texts
-    return texts if without_prefixes(options) == texts else options
+def _own_prefixes(options: list[str]) -> list[str]:
+    """Each option's label, or "" where it has none that is the letter of its place."""
+    labels = enumerate(map(label_of, options))
+    return [label[0] if label and POSITIONS.get(label[1].upper()) == at else "" for at, label in labels]

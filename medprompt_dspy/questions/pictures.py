@@ -8,7 +8,8 @@ from typing import Any
 
 import dspy
 
-from medprompt_dspy.questions.columns import RowError, cell_text, is_blank, parsed_list
+from medprompt_dspy.questions.columns import IMAGE_NAME, RowError, cell_text, is_blank, number_in, parsed_list, plain
+from medprompt_dspy.support.pictures import picture_numbers
 from medprompt_dspy.support.text import shorten
 
 MAX_PICTURE_BYTES = 20_000_000
@@ -20,6 +21,8 @@ _SIGNATURE = re.compile(
 _URL = re.compile(r"[A-Za-z][\w+.-]+://")
 _DATA_URI = re.compile(r"(?s)data:[^,]*;base64,(.*)")
 _NAME_OR_DATA = re.compile(r"[/\\]|\.[A-Za-z]")
+# The fields of a picture that is an object, the surest first.
+_SOURCE_FIELDS = ("bytes", "(?:file)?path|file(?:name)?", IMAGE_NAME.pattern, "url|src")
 _WAY_OUT = "to go without pictures, pass --column images= (columns={'images': []} in Python)"
 
 
@@ -30,13 +33,23 @@ class Pictures:
         self._folder = folder and folder.resolve()
         self._files: dict[Path, dspy.Image] = {}
 
+    def of_row(self, cells: dict[str, Any], text: str) -> list[dspy.Image]:
+        """The pictures in these columns. Those that `text` names by number must be shown under their own."""
+        found = [(name, picture) for name, cell in cells.items() for picture in self.of(cell)]
+        own = [number_in(name) for name, _ in found]
+        shown = picture_numbers(text, len(found))
+        if len(found) > 1 and shown and None not in own and len(set(own)) == len(own) and own != shown:
+            names = ", ".join(repr(name) for name, _ in found)
+            raise RowError(f"it names pictures by number, but those in {names} would be shown as {shown}")
+        return [picture for _, picture in found]
+
     def of(self, cell: Any) -> list[dspy.Image]:
         if is_blank(cell):
             return []
         if isinstance(cell, list | tuple):
             return [picture for item in cell for picture in self.of(item)]
-        if isinstance(cell, dict) and cell.keys() & {"bytes", "path", "url"}:
-            return self.of(cell.get("bytes") or cell.get("path") or cell.get("url"))
+        if isinstance(cell, dict) and (sources := _sources_in(cell)):
+            return self.of(next(filter(None, sources), None))
         if isinstance(cell, bytes):
             return [_picture(cell, "a picture in the table")]
         if isinstance(cell, dspy.Image):
@@ -90,6 +103,10 @@ def could_be_picture(cell: Any) -> bool:
     if isinstance(cell, str):
         return bool(_NAME_OR_DATA.search(cell))
     return not (cell is None or isinstance(cell, int | float) or (isinstance(cell, list | tuple) and not cell))
+
+
+def _sources_in(fields: dict[Any, Any]) -> list[Any]:
+    return [fields[name] for known in _SOURCE_FIELDS for name in fields if re.fullmatch(known, plain(str(name)))]
 
 
 def _picture(content: bytes, what: str) -> dspy.Image:

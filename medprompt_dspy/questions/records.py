@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from medprompt_dspy.answers.options import LETTERS
 from medprompt_dspy.errors import QuestionFileError
-from medprompt_dspy.questions.columns import CONTEXT_NAMES, QUESTION_NAMES, Columns, find_columns, plain
+from medprompt_dspy.questions.columns import CONTEXT_NAMES, QUESTION_NAMES, VAGUE_CONTEXT, Columns, find_columns, plain
 from medprompt_dspy.support.limits import MAX_FILE_BYTES, MAX_NESTING
 from medprompt_dspy.support.text import shorten
 
@@ -143,7 +143,8 @@ def _records_in(whole: dict[str, Any], named: Columns | None) -> list[Any]:
     lists = [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]
     if has_header or len(lists) != 1:
         return [whole]
-    passage = {name: value for name, value in whole.items() if plain(name) in CONTEXT_NAMES and isinstance(value, str)}
+    names = (*CONTEXT_NAMES, VAGUE_CONTEXT)
+    passage = {name: value for name, value in whole.items() if plain(name) in names and isinstance(value, str)}
     return [passage | record if isinstance(record, dict) else record for record in lists[0]]
 
 

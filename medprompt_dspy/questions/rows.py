@@ -1,27 +1,23 @@
 """What each row asks and answers: a draft of its inputs, then its label, which may depend on the other rows."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from medprompt_dspy.answers.options import LETTERS, check_question, without_repeated_options
+from medprompt_dspy.answers.options import LETTERS, check_question, split_off_options, without_repeated_options
 from medprompt_dspy.errors import QuestionFileError
 from medprompt_dspy.questions.columns import (
-    IMAGE_NAME,
     INDEX_NAME,
     Columns,
     Layout,
     RowError,
     cell_text,
-    find_columns,
     is_blank,
+    is_filled,
     plain,
-    without_hint,
 )
 from medprompt_dspy.questions.keys import (
     AmbiguousKeyError,
@@ -33,21 +29,19 @@ from medprompt_dspy.questions.keys import (
     readings_of,
     settle,
 )
-from medprompt_dspy.questions.options import Options, among_distractors, read_options, unlettered, unpacked
-from medprompt_dspy.questions.pictures import Pictures, could_be_picture
+from medprompt_dspy.questions.layouts import layouts_of, require_sure_context
+from medprompt_dspy.questions.options import Options, among_distractors, letters_most_rows, read_options, unlettered
+from medprompt_dspy.questions.pictures import Pictures
 from medprompt_dspy.questions.records import SourceRow
-from medprompt_dspy.support.text import shorten
 
 _NUMBERING = re.compile(r"[Qq]?\d+\.?")
 
 _WORKED = re.compile(r"(?s)(?P<working>.*)^#### *(?P<number>-?[\d,]*\.?\d+)", re.MULTILINE)
-_LETTERS = re.compile(r"\(?[A-Ja-j]\)?\.?(?:[,; ]+\(?[A-Ja-j]\)?)*")
-_IN_A_SERIES = re.compile(r"(.+?)(?:[a-f]|\d)")
 
 
 @dataclass(frozen=True)
 class Reading:
-    """How to read a bank's rows. `folder` is where its pictures are."""
+    """How to read a bank's rows. `folder` is where its pictures are, and `is_known` marks a benchmark."""
 
     source: str
     named: Columns | None = None
@@ -55,6 +49,7 @@ class Reading:
     keys: bool = True
     select_all: bool = False
     folder: Path | None = None
+    is_known: bool = False
 
 
 class Draft(NamedTuple):
@@ -85,7 +80,7 @@ class Problems(dict[int, str]):
 def read_drafts(rows: list[SourceRow], reading: Reading, problems: Problems) -> list[Draft]:
     pictures = Pictures(reading.folder)
     drafts = []
-    for row, layout in zip(rows, _layouts(rows, reading.named), strict=True):
+    for row, layout in zip(rows, layouts_of(rows, reading.named), strict=True):
         with problems.of(row):
             if layout is None:
                 raise RowError(row.problem or "it has no question or no options")
@@ -96,11 +91,15 @@ def read_drafts(rows: list[SourceRow], reading: Reading, problems: Problems) -> 
             f"the column {drafts[0].layout.question!r} only numbers the questions. Name their text's column with "
             "--column question=NAME (columns= in Python)."
         )
-    choices = [draft.inputs for draft in drafts if "options" in draft.inputs]
-    for inputs, options in zip(choices, unlettered([inputs["options"] for inputs in choices]), strict=True):
-        inputs["options"] = options
-        inputs["question"] = without_repeated_options(inputs["question"], options) or inputs["question"]
-    return drafts
+    if not (reading.is_known or "context" in (reading.named or ())):
+        require_sure_context([(draft.row, draft.layout) for draft in drafts])
+    choices = [draft for draft in drafts if draft.layout.kind not in ("open", "in the question")]
+    is_the_style = letters_most_rows([draft.inputs["options"] for draft in choices])
+    for row, _, inputs, _ in choices:
+        with problems.of(row):
+            inputs["options"] = unlettered(inputs["options"], is_the_style)
+            inputs["question"] = without_repeated_options(inputs["question"], inputs["options"])
+    return [draft for draft in drafts if draft.row.number not in problems]
 
 
 def read_labels(drafts: list[Draft], reading: Reading, problems: Problems) -> Labels | None:
@@ -145,13 +144,19 @@ def _draft(row: SourceRow, layout: Layout, pictures: Pictures) -> Draft:
     elif layout.kind == "distractors":
         right, wrong = ({name: row.cells[name] for name in names} for names in (layout.keys, layout.distractors))
         options = among_distractors(inputs["question"], right, wrong)
+    elif layout.kind == "in the question":
+        inputs["question"], texts = split_off_options(inputs["question"])
+        if not texts:
+            raise RowError("its question lists no options in turn from A, as the others do")
+        options = Options(texts)
     else:
         options = Options(["yes", "no", "maybe"] if layout.kind == "yes/no/maybe" else [])
     if layout.kind != "open":
         inputs["options"] = options.texts
     if context := "\n\n".join(filter(None, (_context(row.cells[name]) for name in layout.context))):
         inputs["context"] = context
-    if images := [picture for name in layout.images for picture in pictures.of(row.cells[name])]:
+    text = "\n".join([context, inputs["question"], *options.texts])
+    if images := pictures.of_row({name: row.cells[name] for name in layout.images}, text):
         inputs["images"] = images
     check_question(inputs)
     return Draft(row, layout, inputs, options)
@@ -160,73 +165,6 @@ def _draft(row: SourceRow, layout: Layout, pictures: Pictures) -> Draft:
 def _context(cell: Any) -> str:
     cell = cell.get("contexts", cell) if isinstance(cell, dict) else cell
     return "\n".join(map(cell_text, cell)) if isinstance(cell, list | tuple) else cell_text(cell)
-
-
-def _layouts(rows: list[SourceRow], named: Columns | None) -> list[Layout | None]:
-    """Each row's layout. Records needn't all have the same fields."""
-    names = {name for row in rows for name in row.cells}
-    unusable = set()
-    for name in names:
-        is_usable = could_be_picture if IMAGE_NAME.fullmatch(without_hint(name)) else _is_filled
-        if not any(is_usable(row.cells.get(name)) for row in rows):
-            unusable.add(name)
-    layout_of = cache(lambda header: find_columns(header, named, unusable))
-    layouts = [layout_of(tuple(row.cells)) for row in rows]
-    readable = [row for row in rows if not row.problem]
-    if readable and not any(layouts):
-        raise QuestionFileError(
-            f"{'the columns named' if named else 'a question and its options'} can't be found among the columns "
-            f"{shorten(list(readable[0].cells), 200)}. Name them with --column question=NAME "
-            "--column options=NAME,NAME --column answer=NAME (columns= in Python). "
-            "If there are no options, name the question and the answer."
-        )
-    if any(layout and layout.kind != "open" for layout in layouts):
-        return [layout if layout and layout.kind != "open" else None for layout in layouts]
-    if "options" not in (named or ()):
-        _require_no_options([(row, layout) for row, layout in zip(rows, layouts, strict=True) if layout])
-    return layouts
-
-
-def _is_filled(cell: Any) -> bool:
-    return bool(cell) if isinstance(cell, list | tuple) else not is_blank(cell)
-
-
-def _require_no_options(rows: list[tuple[SourceRow, Layout]]) -> None:
-    """Raise if these look like multiple-choice questions whose options have names that we don't know."""
-    others = [_other_cells(row, layout) for row, layout in rows]
-    names = list(dict.fromkeys(name for cells in others for name in cells))
-    series = Counter(match[1] for name in names if (match := _IN_A_SERIES.fullmatch(plain(name))))
-    keys = [(row.cells[layout.keys[0]], cells) for (row, layout), cells in zip(rows, others, strict=True)]
-    pointing = [_points_at_an_option(key, cells) for key, cells in keys if not is_blank(key)]
-    if sum(pointing) > len(pointing) / 2 or max(series.values(), default=0) > 1:
-        where = f" They may be among {', '.join(map(repr, names))}." if names else ""
-        raise QuestionFileError(
-            f"it looks like multiple choice, but its options can't be found.{where} Name them with --column "
-            "options=NAME,NAME, or say that there are none with --column options= (columns={'options': []} in Python)."
-        )
-
-
-def _other_cells(row: SourceRow, layout: Layout) -> dict[str, Any]:
-    used = {layout.question, *layout.keys, *layout.context, *layout.images}
-    return {name: cell for name, cell in row.cells.items() if name not in used and not is_blank(cell)}
-
-
-def _points_at_an_option(key: Any, cells: dict[str, Any]) -> bool:
-    if _LETTERS.fullmatch(str(key).strip()):
-        return True
-    texts = [str(text).strip() for cell in cells.values() for text in _items(cell)]
-    try:
-        return len(texts) > 1 and bool(readings_of(key, texts, None, select_all=True))
-    except RowError:
-        return False
-
-
-def _items(cell: Any) -> list[Any]:
-    try:
-        items = unpacked(cell)
-    except RowError:
-        return [cell]
-    return re.split(r"[;,]", cell) if len(items) == 1 and isinstance(cell, str) else items
 
 
 def _open_answer(cell: Any) -> dict[str, str]:
@@ -245,6 +183,8 @@ def _column_keys(drafts: list[Draft], reading: Reading, problems: Problems) -> t
     errors: dict[tuple[str, int], RowError] = {}
     for row, layout, inputs, _ in drafts:
         for name in layout.keys:
+            if not is_filled(row.cells[name]):
+                continue  # Another column may have this row's key.
             try:
                 readings = readings_of(row.cells[name], inputs["options"], reading.key_format, reading.select_all)
                 columns[name][row.number] = readings

@@ -11,8 +11,9 @@ from typing import Any
 
 import chardet
 
+from medprompt_dspy.answers.options import split_off_options
 from medprompt_dspy.errors import QuestionFileError
-from medprompt_dspy.questions.columns import Columns, find_columns, is_blank
+from medprompt_dspy.questions.columns import Columns, find_columns, is_blank, without_option_columns
 from medprompt_dspy.questions.excel import Grid, read_workbook
 from medprompt_dspy.questions.records import SourceRow, check_unpacked_size, from_aiken, from_json, from_records
 from medprompt_dspy.support.limits import MAX_FILE_BYTES
@@ -22,6 +23,7 @@ _TITLE_ROWS = 50
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1250", "cp1251", "cp1252"]
 _ENCODINGS += ["gb18030", "big5", "shift_jis", "euc-kr"]
 _SEPARATORS = ",;\t|"
+_OPENS_AS_JSON = re.compile(r'\s*(?:\[\s*)?\{\s*"')
 _KEY_CELL = re.compile(r"\s*[A-Za-z]\s*")
 
 
@@ -38,16 +40,29 @@ def read_rows(path: Path, named: Columns | None, sheet: str | None, encoding: st
     raw = path.read_bytes()
     guess = partial(chardet.detect, max_bytes=len(raw) + 1, prefer_superset=True, include_encodings=_ENCODINGS)
     text = raw.decode(encoding or guess(raw)["encoding"] or "utf-8")
-    return from_json(text, named) if "json" in suffix else from_text(text, named)
+    return from_json(text, named) if "json" in suffix or _OPENS_AS_JSON.match(text) else from_text(text, named)
 
 
 def from_text(text: str, named: Columns | None) -> list[SourceRow]:
     """A table, under whichever separator makes its first rows one of questions. Failing that, Aiken text."""
+    if (rows := _from_delimited(text, named)) is not None:
+        return rows
+    # Options inside quoted questions look like Aiken's, but no line after them gives a key.
+    aiken = from_aiken(text)
+    if any(_KEY_CELL.fullmatch(row.cells.get("answer") or "") for row in aiken):
+        return aiken
+    listing = _from_delimited(text, without_option_columns(named))
+    if listing and any(split_off_options(str(cell))[1] for row in listing for cell in row.cells.values()):
+        return listing
+    return aiken or listing or _from_grid(list(islice(_split(text, ",", strict=False), 1)), named)
+
+
+def _from_delimited(text: str, named: Columns | None) -> list[SourceRow] | None:
     for separator in _SEPARATORS:
         opening = list(islice(_split(text, separator, strict=False), _TITLE_ROWS))
         if _layout(opening, named):
             return _from_grid(list(_split(text, separator, strict=True)), named)
-    return from_aiken(text) or _from_grid(list(islice(_split(text, ",", strict=False), 1)), named)
+    return None
 
 
 def _split(text: str, separator: str, *, strict: bool) -> Iterator[tuple[int, list[Any]]]:
@@ -83,6 +98,8 @@ def _from_parquet(path: Path) -> list[SourceRow]:
 def _from_sheets(sheets: dict[str, Grid], named: Columns | None, sheet: str | None) -> list[SourceRow]:
     if sheet is not None and sheet not in sheets:
         raise QuestionFileError(f"it has no sheet {sheet!r}, only {', '.join(map(repr, sheets))}.")
+    if not any(_layout(grid, named) for name, grid in sheets.items() if sheet in (None, name)):
+        named = without_option_columns(named)
     usable = [sheet] if sheet else [name for name, grid in sheets.items() if _layout(grid, named)]
     if len(usable) > 1:
         raise QuestionFileError(f"the sheets {', '.join(map(repr, usable))} all hold questions: name one with --sheet.")

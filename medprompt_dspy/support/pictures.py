@@ -20,6 +20,7 @@ DATA_URI = "data:image/"
 REFERENCE = "picture:"
 _EMBEDDED = re.compile(r"data:image/[\w.+-]{1,30};base64,[A-Za-z0-9+/]+={0,2}\Z")
 _PICTURE_TYPES = (dspy.Image, dspy.Image | None, list[dspy.Image], list[dspy.Image] | None)
+_NUMBERED = re.compile(r"(?i)(?:(?<![a-z])(?:image|img|picture|figure|fig\.?|photo)s?|[图圖図])[ _#]?(\d{1,3})(?!\d)")
 _FROM_DSPY = '<<CUSTOM-TYPE-START-IDENTIFIER>>[{"type": "image"'
 _USUAL_HEADER = 2**17  # Characters of base64.
 _MOST_PIXELS = 180_000_000  # A small file can unpack to more than memory holds.
@@ -56,6 +57,15 @@ def require_pictures(name: str, value: Any, annotation: Any) -> None:
 def is_picture_field(name: str, value: Any) -> bool:
     """A bank's `images` is one even in a row that has none."""
     return bool(pictures_in(value)) or (name == "images" and value == [])
+
+
+def picture_numbers(text: str, count: int) -> list[int]:
+    """The number of each of a question's pictures. There are none unless its `text` names one, as in "<image 2>"."""
+    named = sorted(set(map(int, _NUMBERED.findall(text)))) if count else []
+    if not named or len(named) == count:
+        return named
+    first = min(named[0], 1)
+    return list(range(first, first + count))
 
 
 def as_data_uri(text: str) -> str:

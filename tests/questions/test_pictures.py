@@ -48,6 +48,33 @@ def test_files_beside_the_bank_become_inputs():
     assert questions.columns["images"] == ["images"]
 
 
+def test_a_picture_may_be_an_object():
+    cells = [{"image_path": "a.png", "caption": "Left"}], {"fileName": "a.png"}, {"url": "https://x", "path": "a.png"}
+    assert urls(bank(*cells)) == [[uri("png")]] * 3
+
+
+@pytest.mark.parametrize(
+    ("question", "cells", "shown"),
+    [
+        ("Is <image 2> worse?", {"image_2": "gif", "image_1": "png"}, ["Image 1:", "png", "Image 2:", "gif"]),
+        ("Is <image 2> normal?", {"image_1": None, "image_2": "gif"}, ["Image 2:", "gif"]),
+        ("Figure 3 or Figure 1?", {"image_1": "png", "image_3": "gif"}, ["Image 1:", "png", "Image 3:", "gif"]),
+        ("What is shown?", {"image_1": "png", "image_2": "gif"}, ["png", "gif"]),
+    ],
+)
+def test_pictures_that_a_question_names_by_number_keep_their_numbers(server, question, cells, shown):
+    record = RECORD | {"question": question} | {name: kind and drawn(kind) for name, kind in cells.items()}
+    mp.Medprompt(k=0, votes=1)(**mp.load_questions([record])[0].inputs())
+    *parts, _ = server.calls[0].body["input"][-1]["content"]
+    assert [part.get("text") or part["image_url"][11:14] for part in parts] == shown
+
+
+def test_a_picture_that_would_be_shown_under_another_number_is_an_invalid_row():
+    record = RECORD | {"question": "What is <image 3>?", "image_2": drawn("png"), "image_3": drawn("gif")}
+    with pytest.raises(QuestionFileError, match="row 1: it names pictures by number"):
+        mp.load_questions([record])
+
+
 def test_the_column_can_be_named_or_turned_off():
     assert urls(bank("a.png", column="Bild"), columns={"images": "Bild"}) == [[uri("png")]]
     assert urls(bank("gone.png"), columns={"images": []}) == [[]]

@@ -11,7 +11,12 @@ from medprompt_dspy.errors import QuestionFileError
 from tests.questions.test_files import HEADER, ROWS, answers, delimited, keyed, lines, read, workbook
 
 FOLDER = Path(__file__).with_name("published")
-EXPECTED = json.loads((FOLDER / "expected.json").read_text())
+EXPECTED = json.loads((FOLDER / "expected.json").read_text(encoding="utf-8"))
+
+
+def fields_of(example):
+    fields = {**dict(example.inputs().items()), "answer": example.answer}
+    return fields | {"images": len(example.images)} if "images" in fields else fields
 
 
 def right_and_all(question):
@@ -25,9 +30,7 @@ def test_each_loads_by_its_path_alone(name):
         with pytest.raises(QuestionFileError, match=expected["error"]):
             mp.load_questions(FOLDER / name)
         return
-    found = [
-        {**dict(example.inputs().items()), "answer": example.answer} for example in mp.load_questions(FOLDER / name)
-    ]
+    found = list(map(fields_of, mp.load_questions(FOLDER / name)))
     if "any_option_order" in expected:
         assert list(map(right_and_all, found)) == list(map(right_and_all, expected["any_option_order"]))
         assert {fields["answer"] for fields in found} != {"A"}
