@@ -9,7 +9,7 @@ import medprompt_dspy as mp
 from medprompt_dspy.answers.reading import split_thinking
 from medprompt_dspy.cli.models import Choice
 from medprompt_dspy.local.model import LocalModel
-from medprompt_dspy.local.template import TRIAL_CHAT, ChatTemplate
+from medprompt_dspy.local.template import THOUGHT_MARKERS, TRIAL_CHAT, ChatTemplate
 from tests.local.test_engine import OPTIONS, TEMPLATE, Small, close, direct, scores
 from tests.simulated import bank, medprompt
 
@@ -92,6 +92,11 @@ def test_a_model_that_opens_its_own_thought_with_a_special_token(tmp_path):
     assert LocalModel(small.folder, None).decode([small.tokenizer.eos_token_id]) == ""
     with pytest.raises(dspy.LMUnsupportedFeatureError, match="can't stop thinking"):
         mp.local_lm(small.folder, reasoning_effort="none")("Pick.")
+
+
+@pytest.mark.parametrize(("opener", "closer"), THOUGHT_MARKERS.items())
+def test_the_reader_knows_every_marker_that_we_write(opener, closer):
+    assert split_thinking(f"{opener}Maybe [A].\n{closer}[B]") == ("Maybe [A].", "[B]")
 
 
 @pytest.mark.real
