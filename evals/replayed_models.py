@@ -46,7 +46,7 @@ class _Engine:
         if not probabilities or request.config.logprobs is None:
             return _response(request, letters[vote], tokens)
         rivals = tuple(
-            lm15.TopLogprob(letters[each], math.log(share)) for each, share in probabilities.items() if share
+            lm15.TopLogprob(letters[letter], math.log(share)) for letter, share in probabilities.items() if share
         )
         token = lm15.TokenLogprob(letters[vote], math.log(probabilities[vote]), top=rivals)
         return _response(request, letters[vote], tokens, (token,))

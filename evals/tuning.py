@@ -1,21 +1,24 @@
 """`mp.tune` on real models' recorded answers, beside the other things that one might do. Every figure is a replay."""
 
 import time
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
-import dspy
 import numpy as np
 
 import medprompt_dspy as mp
 from evals import recorded, tuning_baselines
 from evals.replayed_models import named_models, shuffled_model
-from evals.tuning_baselines import Result, baselines, best_model, split
+from evals.tuning_baselines import Recording, Result, baselines, best_model, split
+from medprompt_dspy.runs.samples import choose
+from medprompt_dspy.runs.statistics import Estimate, mean_score
+from medprompt_dspy.tuning.screening import Purchase
+from medprompt_dspy.tuning.search import search
+from medprompt_dspy.tuning.table import Bought, Key, tabulate
+from medprompt_dspy.voting.counting import Ints, spread
+from medprompt_dspy.voting.plan import Voter
 
 GOALS = {  # The file, and whether the goal is the best accuracy at the reference's cost.
     "logprobs": ("logprobs_mmlu", False),
@@ -25,9 +28,23 @@ GOALS = {  # The file, and whether the goal is the best accuracy at the referenc
     "mmlu": ("priced_mmlu", False),
 }
 PARTS = [*GOALS, "lead", "cpu", "calibration"]
-_SPLITS_A_TABLE = 10  # A long run shows its figures so far.
+# The search was developed on seeds 0 to 19 and 1,000 to 1,199. Keep these for checking it.
+_FIRST_SEED = 2_000
+_SPLITS = 40
+_LARGE_LOSS = 2.5  # Points.
 _CALIBRATIONS = 1_000
 QUIETLY: dict[str, Any] = {"progress": False, "num_threads": 1}
+
+
+class Tuned(NamedTuple):
+    """One tuning: how its plan did on the test questions, and what it said of itself."""
+
+    on_test: Result
+    models: tuple[str, ...]
+    held_out: Estimate
+    dollars: float
+    saved_a_question: float
+    is_reference: bool
 
 
 def one_call(**settings: Any) -> mp.Medprompt:
@@ -35,60 +52,112 @@ def one_call(**settings: Any) -> mp.Medprompt:
     return mp.Medprompt(**{"k": 0, "reasoning": False, "votes": 1, **settings})
 
 
-def scored(program: dspy.Module, questions: Sequence[dspy.Example]) -> Result:
-    result = mp.evaluate(program, questions, **QUIETLY)
-    if result.errors:
-        raise click.ClickException(
-            f"The replay failed: {next(record.error for record in result.records if record.error)}"
+class Replay:
+    """A recording to tune on, either through the whole product or, with the same result, by its search alone."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self.data = tuning_baselines.load(folder, name)
+        self.questions, self.models = named_models(folder, name)
+        self._ids = [item.id for item in choose(self.questions).items]
+        self._keys = [
+            Key(len(question.options), [gold]) for question, gold in zip(self.questions, self.data.gold, strict=True)
+        ]
+        self._ballots = {
+            Voter(model=model): [_ballot(self.data, row, model, key.columns) for row, key in enumerate(self._keys)]
+            for model in range(len(self.models))
+        }
+
+    def by_search(self, validation: Ints, test: Ints, budget: float | None, seed: int) -> Tuned:
+        rows = sorted(validation, key=self._ids.__getitem__)  # As `mp.tune` orders them.
+        paid: list[float] = []
+
+        def buy(wanted: list[Purchase]) -> list[list[Bought]]:
+            bought = [[self._ballots[want.voter][rows[question]] for question in want.questions] for want in wanted]
+            paid.extend(ballot.dollars for ballots in bought for ballot in ballots)
+            return bought
+
+        found = search(
+            len(rows),
+            dict.fromkeys(self._ballots, 1),
+            buy,
+            lambda question: self._keys[rows[question]],
+            models=self.data.models,
+            cost_per_question=budget,
+            seed=seed,
         )
-    return Result(result.accuracy, (result.cost.dollars or 0) / len(questions))
+        plan, is_reference = found.chosen.plan, found.chosen.plan == found.reference.plan
+        cast = {voter: [[self._ballots[voter][row] for row in test]] for voter in plan.voters}
+        scores, costs = tabulate(cast, [self._keys[row] for row in test]).replay(plan)
+        held_out = found.reference_scores if is_reference else found.scores
+        return Tuned(
+            Result(scores.mean(), costs.mean()),
+            tuple(self.models[voter.model or 0].model for voter in plan.voters),
+            mean_score(held_out.tolist(), found.held_out.tolist(), len(held_out)),
+            sum(paid),
+            found.reference.cost - found.chosen.cost,
+            is_reference,
+        )
+
+    def by_product(self, validation: Ints, test: Ints, budget: float | None, seed: int) -> Tuned:
+        valset = [self.questions[row] for row in validation]
+        tuned = mp.tune(one_call(), valset, models=self.models, cost_per_question=budget, sample_seed=seed, **QUIETLY)
+        result = mp.evaluate(tuned, [self.questions[row] for row in test], **QUIETLY)
+        if error := next((record.error for record in result.records if record.error), None):
+            raise click.ClickException(f"The replay failed: {error}")
+        tuning = tuned.tuning
+        assert tuning
+        return Tuned(
+            Result(result.accuracy, (result.cost.dollars or 0) / len(test)),
+            tuple(lm.model for lm in tuned.models),
+            tuning.accuracy,
+            tuning.cost.dollars or 0,
+            tuning.reference.cost - tuning.plan.cost,
+            tuning.difference is None,
+        )
 
 
-def one_split(folder: Path, goal: str, size: int, seed: int) -> tuple[dict[str, Result], mp.Tuning]:
+def _ballot(data: Recording, row: int, model: int, options: int) -> Bought:
+    vote, confidence = int(data.votes[row, model]), data.confidence[row, model]
+    marks = None if vote < 0 or np.isnan(confidence) else spread(vote, {vote: confidence}, options)
+    return Bought(vote, marks, data.dollars[row, model])
+
+
+def against_baselines(folder: Path, goal: str, size: int, seeds: range, whole_product: bool) -> None:
     name, at_same_cost = GOALS[goal]
-    data, (questions, models) = tuning_baselines.load(folder, name), named_models(folder, name)
-    validation, test = split(len(questions), seed, size)
-    budget = float(data.dollars[validation, best_model(data, validation)].mean()) if at_same_cost else None
-    valset = [questions[place] for place in validation]
-    tuned = mp.tune(one_call(), valset, models=models, cost_per_question=budget, sample_seed=seed, **QUIETLY)
-    assert tuned.tuning
-    ours = scored(tuned, [questions[place] for place in test])
-    return baselines(data, validation, test, cost_per_question=budget) | {"mp.tune": ours}, tuned.tuning
-
-
-def against_baselines(goal: str, outcomes: Iterable[tuple[dict[str, Result], mp.Tuning]], splits: int) -> None:
-    (name, at_same_cost), results, tunings = GOALS[goal], defaultdict(list), []
-    for ways, tuning in outcomes:
-        for way, result in ways.items():
-            results[way].append(result)
-        tunings.append(tuning)
-        if len(tunings) % _SPLITS_A_TABLE == 0 or len(tunings) == splits:
-            print(f"\n{name}, {'at the same cost' if at_same_cost else 'by default'}, {len(tunings)} splits")
-            _print_table(results)
-            _what_was_reported(tunings, [ours.accuracy for ours in results["mp.tune"]])
+    replay = Replay(folder, name)
+    data, tune = replay.data, replay.by_product if whole_product else replay.by_search
+    results, tunings = [], []
+    for seed in seeds:
+        validation, test = split(len(data.gold), seed, size)
+        budget = float(data.dollars[validation, best_model(data, validation)].mean()) if at_same_cost else None
+        tunings.append(tuned := tune(validation, test, budget, seed))
+        results.append(baselines(data, validation, test, cost_per_question=budget) | {"mp.tune": tuned.on_test})
+    print(f"\n{name}, {'at the same cost' if at_same_cost else 'by default'}, seeds {seeds[0]} to {seeds[-1]}")
+    _print_table({way: [ways[way] for ways in results] for way in results[0]})
+    _what_was_reported(tunings)
 
 
 def _print_table(results: dict[str, list[Result]]) -> None:
     reference = np.array(results["best single model"])
-    print("way | accuracy | points gained ± standard error | worst split | times cheaper | least on a split")
+    print(f"way | accuracy | points gained ± standard error | worst split | lost over {_LARGE_LOSS} | times cheaper")
     for way, on_splits in results.items():
         accuracy, cost = np.array(on_splits).T
         gains, saving = 100 * (accuracy - reference[:, 0]), reference[:, 1].mean() / cost.mean()
         error = gains.std(ddof=1) / len(gains) ** 0.5 if len(gains) > 1 else np.nan
         print(
             f"{way} | {accuracy.mean():.1%} | {gains.mean():+.2f} ± {error:.2f} | {gains.min():+.2f} | "
-            f"{saving:.2f} | {(reference[:, 1] / cost).min():.2f}"
+            f"{(gains < -_LARGE_LOSS).sum()} | {saving:.2f}"
         )
 
 
-def _what_was_reported(tunings: Sequence[mp.Tuning], on_test: Sequence[float]) -> None:
-    pairs = list(zip((tuning.accuracy for tuning in tunings), on_test, strict=True))
-    repaid = [tuning.repaid_after for tuning in tunings if tuning.repaid_after]
+def _what_was_reported(tunings: Sequence[Tuned]) -> None:
+    pairs = [(tuned.held_out, tuned.on_test.accuracy) for tuned in tunings]
+    repaid = [tuned.dollars / tuned.saved_a_question for tuned in tunings if tuned.saved_a_question > 0]
     print(
         f"Held-out accuracy less the test's: {100 * np.mean([said.value - real for said, real in pairs]):+.2f} points; "
         f"its interval held the test's on {sum(said.low <= real <= said.high for said, real in pairs)}. "
-        f"It said that nothing beat the best model on {sum(tuning.difference is None for tuning in tunings)}. "
-        f"Tuning cost ${np.mean([tuning.cost.dollars or 0 for tuning in tunings]):.2f}"
+        f"It said that nothing beat the best model on {sum(tuned.is_reference for tuned in tunings)}. "
+        f"Tuning cost ${np.mean([tuned.dollars for tuned in tunings]):.2f}"
         + (f", and where it saved, was repaid after a median {np.median(repaid):,.0f} questions." if repaid else ".")
     )
 
@@ -153,21 +222,20 @@ def calibration(folder: Path, size: int) -> None:
 @click.command(help=__doc__)
 @click.argument("parts", nargs=-1, type=click.Choice(PARTS))
 @recorded.data_dir
-@click.option("--splits", default=10)
+@click.option("--splits", default=_SPLITS)
+@click.option("--first-seed", default=_FIRST_SEED, help="Of the splits.")
 @click.option("--size", default=500, help="Validation questions.")
-@click.option("--workers", default=1, help="Processes among which the splits are shared.")
-def main(parts: tuple[str, ...], data_dir: Path, splits: int, size: int, workers: int) -> None:
-    with ProcessPoolExecutor(workers) as processes:
-        for part in parts or PARTS:
-            if part == "lead":
-                soft_lead(data_dir)
-            elif part == "cpu":
-                search_time(data_dir)
-            elif part == "calibration":
-                calibration(data_dir, size)
-            else:
-                run: Any = processes.map if workers > 1 else map
-                against_baselines(part, run(partial(one_split, data_dir, part, size), range(splits)), splits)
+@click.option("--whole-product", is_flag=True, help="Run mp.tune and mp.evaluate, not just the search. Far slower.")
+def main(parts: tuple[str, ...], data_dir: Path, splits: int, first_seed: int, size: int, whole_product: bool) -> None:
+    for part in parts or PARTS:
+        if part == "lead":
+            soft_lead(data_dir)
+        elif part == "cpu":
+            search_time(data_dir)
+        elif part == "calibration":
+            calibration(data_dir, size)
+        else:
+            against_baselines(data_dir, part, size, range(first_seed, first_seed + splits), whole_product)
 
 
 if __name__ == "__main__":

@@ -46,14 +46,9 @@ class Answers(NamedTuple):
 
 
 def load(folder: Path, name: str) -> Recording:
-    """A `priced_*` or `logprobs_*` file. A `ten_models_*` file has no prices, so each of its calls costs 1."""
+    """A `priced_*` or `logprobs_*` file."""
     rows = read(folder, name)
     gold = np.array([_column(row["gold"]) for row in rows])
-    if "models" not in rows[0]:
-        votes = np.array([[_column(vote) for vote in row["votes"]] for row in rows])
-        models = tuple(f"model-{number}" for number in range(votes.shape[1]))
-        options = int(max(gold.max(), votes.max())) + 1
-        return Recording(models, options, gold, votes, np.full(votes.shape, np.nan), np.ones(votes.shape))
     prices = read_prices(folder)
     models = tuple(rows[0]["models"])
     calls = [[row["models"][model] for model in models] for row in rows]
@@ -103,31 +98,9 @@ def baselines(
         "best single model": reference,
         "majority of all models": Answers(majority, data.dollars.sum(1)),
         "confidence cascade": choose([*singles, *_confidence_cascades(data, validation)], key),
-        "logistic trial": choose([*singles, *_logistic_cascades(data, validation)], (key + belief) / 2),
+        "logistic cascade": choose([*singles, *_logistic_cascades(data, validation)], (key + belief) / 2),
     }
     return {name: _result(way, key, test) for name, way in chosen.items()}
-
-
-def soft_lead_against_counting(folder: Path, lead: float = 0.2) -> dict[str, Result]:
-    """Four shuffled ballots of one small model, counted or soft. The cost is the mean number of ballots."""
-    rows = read(folder, "shuffled_probabilities_mmlu")
-    gold = np.array([_column(row["gold"]) for row in rows])
-    soft = np.array(
-        [[[p for _, p in sorted(ballot["probabilities"].items())] for ballot in row["ballots"]] for row in rows]
-    )
-    soft /= soft.sum(-1, keepdims=True)
-    counted = np.eye(soft.shape[-1])[soft.argmax(-1)]
-    voters = [Voter()] * soft.shape[1]
-    outcomes = {
-        "one ballot": Plan.of([Voter()]).replay(counted[:, :1]),
-        "four counted votes": Plan.of(voters, stop_early=False).replay(counted),
-        "four soft votes": Plan.of(voters, stop_early=False).replay(soft),
-        "soft lead": Plan.of(voters, lead=lead).replay(soft),
-    }
-    return {
-        name: Result(float((ended.winner == gold).mean()), float(ended.counted.mean()))
-        for name, ended in outcomes.items()
-    }
 
 
 def _confidence_cascades(data: Recording, validation: Ints) -> Iterator[Answers]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from medprompt_dspy.support.text import dollars
 from medprompt_dspy.tuning.table import Bought, Key, Table, tabulate
 from medprompt_dspy.voting.counting import Floats, Ints
 from medprompt_dspy.voting.plan import Plan, Voter
@@ -102,7 +103,7 @@ def _check_budget(table: Table, models: Sequence[str], budget: float | None, sla
     if budget is not None and table.price(cheapest) > budget * slack:
         raise ValueError(
             f"No plan fits cost_per_question={budget:g}. The cheapest, one call to {models[cheapest.model or 0]}, "
-            f"costs ${table.price(cheapest):.3g} a question."
+            f"costs {dollars(table.price(cheapest))} a question."
         )
 
 

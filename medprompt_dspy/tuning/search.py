@@ -24,6 +24,7 @@ _FOLDS = 5
 # Standard errors taken off a plan's gain. Losing accuracy unawares is worse than passing up a little more of it.
 _CAUTION_TO_SAVE = 1.0
 _CAUTION_TO_GAIN = 0.5
+_UNSEEN_DISAGREEMENTS = 0.01  # With the reference, as a share of the questions.
 # What each further voter must earn: a share of the cost, or accuracy. A voter's further ballots count for less.
 _DEARER_BY = 0.15
 _WORSE_BY = 0.001
@@ -160,6 +161,8 @@ def try_plans(table: Table) -> list[Trial]:
     to_beat = (table.voters[reference].counted[:, 0] * blend).sum(1)
     reference_scores = table.scores(reference)[:, 0]
     questions = np.arange(len(table))
+    # A plan that luckily seldom differs from the reference has both too high a gain and too small an error.
+    unseen = np.sqrt(max(1, _UNSEEN_DISAGREEMENTS * len(table))) / len(table)
 
     trials = []
     for line_up in _line_ups(table):
@@ -173,8 +176,7 @@ def try_plans(table: Table) -> list[Trial]:
         ends = last + questions * len(plan)
         costs, scores = spent.take(ends), worth(race.leader, table.right).take(ends)
         gains = worth(race.leader, blend).take(ends) - to_beat
-        # Matching the reference on a few questions proves little, so allow for one more disagreement.
-        doubt = np.hypot(_error(scores - reference_scores), (plan.voters != (reference,)) / len(table))
+        doubt = np.hypot(_error(scores - reference_scores), 0 if plan.voters == (reference,) else unseen)
         figures = np.transpose([costs.mean(1), _error(costs), scores.mean(1), gains.mean(1), doubt])
         for lead, figure, latest in zip(leads.tolist(), figures.tolist(), last.max(1).tolist(), strict=True):
             # A plan that never reaches its last voter is a shorter line-up's.
@@ -205,7 +207,7 @@ def _weighed(
         return Plan.of(ballots)
     counts = list(line_up.values())
     evidence = np.array([evidence_of(marks[voter][:, :count]) for voter, count in line_up.items()])
-    weights = np.maximum(fit_weights(evidence, table) / counts, 1e-9)
+    weights = np.maximum(fit_weights(evidence, table, len(line_up)) / counts, 1e-9)
     weights = np.maximum(weights / weights.max(), _LEAST_WEIGHT).round(2).repeat(counts)
     soft = any(table.voters[voter].has_probabilities for voter in line_up)
     return Plan.of(ballots, weights.tolist(), temperatures=[temperatures[voter] for voter in ballots], soft=soft)
@@ -244,13 +246,15 @@ def _error(values: Floats) -> Floats:
     return values.std(1) / np.sqrt(values.shape[1])
 
 
-def fit_weights(evidence: Floats, table: Table) -> Floats:
+def fit_weights(evidence: Floats, table: Table, voters: int) -> Floats:
     """The log-odds that a unit of each kind of `evidence[kinds, columns, questions]` is worth.
 
-    Newton's method, with a ridge that pulls the weights together, since thin data seldom tells voters apart.
+    The first kinds are the `voters`. Newton's method, with a ridge that pulls their weights together, since thin data
+    seldom tells voters apart.
     """
     kinds = len(evidence)
-    ridge = _RIDGE * (np.eye(kinds) - 0.95 / kinds)
+    ridge = _RIDGE * np.eye(kinds)
+    ridge[:voters, :voters] -= _RIDGE * 0.95 / voters
     flat = evidence.reshape(kinds, -1)
     weights = np.full(kinds, 2 / kinds)
     for _ in range(_MOST_STEPS):
@@ -278,15 +282,20 @@ def fit_temperature(voter: Voter, table: Table) -> float:
 
     def likelihood(temperature: float) -> float:
         evidence = evidence_of(temper(table.voters[voter].soft, temperature))[None]
-        return np.log((_chances(fit_weights(evidence, table), evidence, table) * table.right.T).sum(0)).sum()
+        return np.log((_chances(fit_weights(evidence, table, 1), evidence, table) * table.right.T).sum(0)).sum()
 
     return max(_TEMPERATURES, key=likelihood) if table.voters[voter].has_probabilities else 1.0
 
 
 def joint_belief(marks: Mapping[Voter, Floats], table: Table) -> Floats:
-    """The chance that each column is right, `[questions, columns]`, given every voter's ballots."""
-    evidence = np.array([evidence_of(marks[voter]) for voter in marks])
-    chances = _chances(fit_weights(evidence, table), evidence, table).T
+    """The chance that each column is right, `[questions, columns]`, given every voter's ballots.
+
+    Models make the same mistakes, so an answer's strongest vote tells more than the rest, and has a weight of its own.
+    Without that, weak voters that agree would be believed over a strong one, and their plans would look too good.
+    """
+    by_voter = [evidence_of(marks[voter]) for voter in marks]
+    evidence = np.array([*by_voter, np.max(by_voter, axis=0)])
+    chances = _chances(fit_weights(evidence, table, len(by_voter)), evidence, table).T
     # Where several answers are accepted, picking any of them is worth all their chances.
     return np.where(table.right > 0, (chances * table.right).sum(1, keepdims=True), chances)
 

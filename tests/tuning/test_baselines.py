@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from evals.tuning_baselines import baselines, load, soft_lead_against_counting, split
+from evals.tuning_baselines import baselines, load, split
 
 
 def record(folder, name, rows):
@@ -24,11 +24,4 @@ def test_a_cascade_pays_for_the_dear_model_only_when_the_cheap_one_is_unsure(tmp
     assert results["best single model"] == (1, 10)
     assert results["majority of all models"] == pytest.approx((1 - hard, 11))
     assert results["confidence cascade"] == pytest.approx((1, 1 + 10 * hard))
-    assert results["logistic trial"] == pytest.approx((1, 1 + 10 * hard))
-
-
-def test_a_sure_first_ballot_ends_a_soft_vote(tmp_path):
-    ballots = [{"probabilities": {"A": share, "B": 1 - share}} for share in (0.9, 0.4, 0.4, 0.4)]
-    record(tmp_path, "shuffled_probabilities_mmlu", [{"gold": "A", "ballots": ballots}])
-    results = soft_lead_against_counting(tmp_path)
-    assert (results["soft lead"], results["four counted votes"]) == ((1, 1), (0, 4))
+    assert results["logistic cascade"] == pytest.approx((1, 1 + 10 * hard))

@@ -22,5 +22,7 @@ def test_the_product_replays_a_recording_at_its_recorded_cost(tmp_path):
     arguments = ["logprobs", "lead", "--data-dir", str(tmp_path), "--splits", "1", "--size", "120"]
     printed = CliRunner().invoke(tuning.main, arguments, catch_exceptions=False).stdout
     rows = {name: cells for name, *cells in (line.split(" | ") for line in printed.splitlines())}
+    whole = CliRunner().invoke(tuning.main, [*arguments, "--whole-product"], catch_exceptions=False).stdout
+    assert whole == printed
     assert rows["mp.tune"] == rows["confidence cascade"] != rows["best single model"]
     assert rows["soft, lead=0.2"][:2] == ["100.0%", "1.00"] and rows["four counted votes"][:2] == ["0.0%", "4.00"]

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from medprompt_dspy.tuning.search import frontier, search
-from medprompt_dspy.tuning.table import Bought, Key
+from medprompt_dspy.tuning.search import cheapest_as_good, frontier, joint_belief, search, try_plans
+from medprompt_dspy.tuning.table import Bought, Key, tabulate
 from medprompt_dspy.voting.counting import temper, winner
 from medprompt_dspy.voting.plan import Plan, Voter
 from tests.tuning.simulated_voters import Market, Model
@@ -51,6 +51,32 @@ def test_the_reference_is_kept_when_nothing_cheaper_is_as_good():
     assert (found.scores == found.reference_scores).all()
 
 
+def table_of(votes, prices):
+    """Each voter's votes on questions with four options, of which the first is right."""
+    bought = {
+        Voter(model=model): [[Bought(vote, None, price) for vote in cast]]
+        for model, (cast, price) in enumerate(zip(votes, prices, strict=True))
+    }
+    return tabulate(bought, [Key(4, [0])] * len(votes[0]))
+
+
+def test_voters_that_fall_into_the_same_traps_are_not_believed_for_agreeing():
+    rng = np.random.default_rng(0)
+    is_trap = rng.random(2000) < 0.2
+    is_wrong = rng.random((7, 2000)) < np.where(is_trap, 0.9, 0.02)
+    table = table_of(is_wrong.astype(int), [1] * 7)
+    belief = joint_belief({voter: cast.soft for voter, cast in table.voters.items()}, table)
+    has_one_vote = sum(cast.counted[:, 0] for cast in table.voters.values()) == 1
+    assert belief[has_one_vote].mean() == pytest.approx(table.right[has_one_vote].mean(), abs=0.1)
+
+
+@pytest.mark.parametrize(("lost", "won", "cost"), [(2, 0, 1), (3, 1, 1), (4, 1, 10), (5, 3, 10)])
+def test_few_disagreements_are_weak_proof_that_a_cheap_model_is_as_good(lost, won, cost):
+    cheap, dear = [1] * lost + [0] * (500 - lost), [0] * (500 - won) + [1] * won
+    trials = try_plans(table_of([cheap, dear], [1, 10]))
+    assert cheapest_as_good(trials, tolerance=0.01).cost == cost
+
+
 def test_a_budget_buys_the_most_accuracy_that_fits():
     market = Market(CASCADE, 2000)
     tight, loose = (market.search(400, cost_per_question=budget).chosen for budget in (1, 10))
@@ -61,7 +87,7 @@ def test_a_budget_buys_the_most_accuracy_that_fits():
 
 def test_a_hopeless_budget_is_refused_after_one_round():
     market = Market(CASCADE, 200)
-    with pytest.raises(ValueError, match=r"one call to cheap, costs \$1 a question"):
+    with pytest.raises(ValueError, match=r"one call to cheap, costs \$1\.00 a question"):
         market.search(200, cost_per_question=0.1)
     assert len(market.rounds) == 1
     with pytest.raises(ValueError, match="No plan fits"):
