@@ -24,6 +24,7 @@ from medprompt_dspy.calls.budget import Budget
 from medprompt_dspy.calls.faults import Fault, error_in, fault_of, rejects_logprobs, restated
 from medprompt_dspy.calls.hints import note_refusal
 from medprompt_dspy.calls.models import Route, route_of
+from medprompt_dspy.calls.pictures import map_pictures
 from medprompt_dspy.calls.prices import BATCH, prompt_tokens, usage_of
 from medprompt_dspy.calls.replies import Stored, mended, put_in_cache, unwritable
 from medprompt_dspy.dspy_compat import HttpResponse, caches_replies, wrap_error
@@ -217,16 +218,21 @@ class BatchQueue:
         self._submissions: Counter[str] = Counter()
         self._queue_limit: defaultdict[Route, float] = defaultdict(lambda: math.inf)
         self._short_rounds = 0
+        self._pictures: dict[str, str] = {}
 
     def defer(self, key: str, route: Route, request: lm15.Request) -> NoReturn:
         if key in self._errors:
             raise self._errors[key]
-        self._queued[route][key] = request
+        # Many requests show the same demos, each with its own copy of their pictures.
+        self._queued[route][key] = map_pictures(request, self._shared)
         raise Deferred
+
+    def _shared(self, picture: lm15.ImagePart) -> lm15.ImagePart:
+        return replace(picture, data=self._pictures.setdefault(picture.data, picture.data)) if picture.data else picture
 
     def flush(self, budget: Budget, say: Callable[[str], None]) -> None:
         """Run one round, and store what comes back. Jobs that already hold queued calls are rejoined first."""
-        queued, self._queued = self._queued, defaultdict(dict)
+        queued, self._queued, self._pictures = self._queued, defaultdict(dict), {}
         for route, requests in queued.items():
             with BatchService(route) as service:
                 if jobs := service.jobs_holding(requests):

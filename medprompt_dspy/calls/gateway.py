@@ -13,8 +13,8 @@ from dspy import lm15
 from medprompt_dspy.calls.budget import Account
 from medprompt_dspy.calls.context import ARCHIVE, ROLLOUT, RUN, Rollout, note
 from medprompt_dspy.calls.faults import rejects_logprobs
-from medprompt_dspy.calls.hints import note_refusal, off_switch_for, trimmed, with_hints, within_limits
-from medprompt_dspy.calls.models import Route, effort_in, facts_of, naming_the_extra, route_of
+from medprompt_dspy.calls.hints import note_refusal, trimmed, with_hints, within_limits
+from medprompt_dspy.calls.models import Route, effort_in, facts_of, naming_the_extra, off_switch_for, route_of
 from medprompt_dspy.calls.pictures import pictures_of, with_pictures_that_fit
 from medprompt_dspy.calls.prices import repriced
 from medprompt_dspy.calls.replies import (

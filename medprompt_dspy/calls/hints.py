@@ -7,7 +7,7 @@ from typing import Any
 from dspy import lm15
 
 from medprompt_dspy.answers.probabilities import letter_in
-from medprompt_dspy.calls.models import Route, effort_in, facts_of
+from medprompt_dspy.calls.models import Route, facts_of, off_switch_for
 from medprompt_dspy.calls.prices import message_text
 from medprompt_dspy.dspy_compat.hooks import AnthropicCache, ExplicitCache
 
@@ -36,12 +36,6 @@ def with_hints(request: lm15.Request, route: Route, shared_turns: int) -> lm15.R
         elif shared_turns and route.provider == "openrouter" and route.model.startswith("anthropic/"):
             hints["cache"] = AnthropicCache(turn=shared_turns - 1 - len(request.messages))
     return replace(request, config=replace(request.config, **hints)) if hints else request
-
-
-def off_switch_for(request: lm15.Request, route: Route) -> str | None:
-    """For the effort "none" DSPy tells Anthropic nothing, which leaves its newer models thinking."""
-    is_wanted = effort_in(request.config) == "none" and "thinking" not in (request.config.extensions or {})
-    return facts_of(route).off_switch if is_wanted else None
 
 
 def _for_openai(shared: tuple[lm15.Message, ...], charges_for_writes: bool) -> lm15.CacheConfig | None:

@@ -108,6 +108,14 @@ def describe_model(lm: dspy.BaseLM | None, *, to_hash: bool = False) -> dict[str
     return {"name": lm.model, "options": options | (lm.engine.settings if is_local(lm) else {})}
 
 
+def describe_switch(lm: dspy.BaseLM | None) -> dict[str, str]:
+    """What was measured under the same options but without this switch was measured on a model that thought."""
+    if lm is None or "claude" not in lm.model or not isinstance(lm.engine, str):
+        return {}
+    switch = off_switch_for(build_request(lm, "-"), route_of(lm))
+    return {"thinking": switch} if switch else {}
+
+
 def describe_server(lm: dspy.BaseLM | None) -> str | None:
     """The host, and a hash of the rest, since an address can hold a key anywhere."""
     if lm is None or not isinstance(lm.engine, str) or not (endpoint := route_of(lm).endpoint):
@@ -203,6 +211,12 @@ def require_effort(lm: dspy.BaseLM) -> None:
     """Refuse a model that is set to a reasoning effort that it lacks."""
     if effort := effort_in(build_request(lm, "-").config):
         (lm.engine.template if is_local(lm) else facts_of(route_of(lm))).require_effort(effort)
+
+
+def off_switch_for(request: lm15.Request, route: Route) -> str | None:
+    """For the effort "none" DSPy tells Anthropic nothing, which leaves its newer models thinking."""
+    is_wanted = effort_in(request.config) == "none" and "thinking" not in (request.config.extensions or {})
+    return facts_of(route).off_switch if is_wanted else None
 
 
 def facts_of(route: Route) -> Facts:

@@ -6,15 +6,16 @@ DSPy's table of models says nothing of either, so the figures are from each prov
 import math
 import re
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cachetools import LRUCache
 from dspy import lm15
 
-from medprompt_dspy.support.pictures import Size, picture_size, reduced
+from medprompt_dspy.support.pictures import Size, picture_size, reduced, scaled
 
 _PHOTO = (4_000, 3_000)  # Stands for a link, which is never fetched.
 _CROWD = 20
@@ -47,7 +48,7 @@ class Vision(NamedTuple):
         return math.ceil(size[0] / self.patch) * math.ceil(size[1] / self.patch)
 
     def within_sides(self, size: Size) -> Size:
-        return _scaled(size, min(self.long_side / max(size), self.short_side / min(size)))
+        return scaled(size, min(self.long_side / max(size), self.short_side / min(size)))
 
 
 _OPENAI = Limits(bytes_each=20e6, bytes_in_all=500e6)
@@ -97,6 +98,16 @@ def pictures_of(request: lm15.Request) -> list[lm15.ImagePart]:
     return [part for message in request.messages for part in message.parts if part.type == "image"]
 
 
+def map_pictures(request: lm15.Request, change: Callable[[lm15.ImagePart], lm15.ImagePart]) -> lm15.Request:
+    if not pictures_of(request):
+        return request
+    messages = (
+        replace(message, parts=tuple(change(part) if part.type == "image" else part for part in message.parts))
+        for message in request.messages
+    )
+    return replace(request, messages=tuple(messages))
+
+
 def with_pictures_that_fit(request: lm15.Request) -> lm15.Request:
     """Only a picture that the provider would refuse is changed."""
     vision, pictures = _vision_of(request.model), pictures_of(request)
@@ -106,30 +117,23 @@ def with_pictures_that_fit(request: lm15.Request) -> lm15.Request:
     if sum(min(len(picture.data or ""), room) for picture in pictures) > limits.bytes_in_all:
         room = min(room, limits.bytes_in_all / len(pictures))
 
-    def fitted(part: Any) -> Any:
-        if part.type != "image" or not (size := picture_size(part.data or "")):
+    def fitted(part: lm15.ImagePart) -> lm15.ImagePart:
+        if not (size := picture_size(part.data or "")):
             return part
         if max(size) <= side and vision.patches(size) <= limits.patches and len(part.data) <= room:
             return part
         media_type, _, data = _copy(part.data, _size_to_send(vision, size, side), room).partition(";base64,")
         return replace(part, media_type=media_type.removeprefix("data:"), data=data)
 
-    messages = (replace(message, parts=tuple(map(fitted, message.parts))) for message in request.messages)
-    return replace(request, messages=tuple(messages))
+    return map_pictures(request, fitted)
 
 
 def _size_to_send(vision: Vision, size: Size, side: float) -> Size:
     """The model would see no more of a larger one."""
-    size = vision.within_sides(_scaled(size, side / max(size)))
+    size = vision.within_sides(scaled(size, side / max(size)))
     while vision.patches(size) > vision.limits.patches:
-        size = _scaled(size, min(0.99, math.sqrt(vision.limits.patches / vision.patches(size))))
+        size = scaled(size, min(0.99, math.sqrt(vision.limits.patches / vision.patches(size))))
     return size
-
-
-def _scaled(size: Size, factor: float) -> Size:
-    if factor >= 1:
-        return size
-    return max(1, round(size[0] * factor)), max(1, round(size[1] * factor))
 
 
 def _copy(data: str, size: Size, room: float) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 import dspy
 
-from medprompt_dspy.calls.models import describe_model, describe_server
+from medprompt_dspy.calls.models import describe_model, describe_server, describe_switch
 from medprompt_dspy.support.digests import digest
 from medprompt_dspy.support.programs import Wrapper, find
 from medprompt_dspy.support.state import State
@@ -42,7 +42,10 @@ def describe(program: dspy.Module) -> dict[str, Any]:
 
 
 def describe_models(program: dspy.Module, *, to_hash: bool = False) -> list[dict[str, Any]]:
-    return [describe_model(lm, to_hash=to_hash) | {"server": describe_server(lm)} for lm in models_of(program)]
+    return [
+        describe_model(lm, to_hash=to_hash) | describe_switch(lm) | {"server": describe_server(lm)}
+        for lm in models_of(program)
+    ]
 
 
 def models_of(program: dspy.Module) -> list[dspy.BaseLM | None]:

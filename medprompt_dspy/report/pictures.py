@@ -1,14 +1,13 @@
 """Pictures among a question's values. They are shown as pictures, and never as the text that encodes them."""
 
-import io
 import re
-from base64 import b64decode, b64encode
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from hashlib import sha256
 from typing import Any, ClassVar
 
 from medprompt_dspy.answers.identity import as_text, headline
-from medprompt_dspy.support.pictures import DATA_URI
+from medprompt_dspy.support.pictures import DATA_URI, picture_size, reduced, scaled
 from medprompt_dspy.support.text import map_texts
 
 _SAFE = re.compile(r"data:image/(?:png|jpe?g|gif|webp);base64,[A-Za-z0-9+/=\s]+")  # An SVG could hold a script.
@@ -50,26 +49,10 @@ class Gallery:
 
 def _reduced(address: str, room: int) -> str | None:
     """The picture in at most so many characters, or None if it can't be read."""
-    from PIL import Image, ImageOps
-
-    side = min(_WIDEST, 4 * room**0.5)
-    try:
-        file = io.BytesIO(b64decode(address.partition(",")[2]))
-        with Image.open(file, formats=("PNG", "JPEG", "GIF", "WEBP")) as original:
-            original.draft(None, (int(side), int(side)))
-            picture = ImageOps.exif_transpose(original)
-        if picture.mode.startswith("I"):  # A scan of 16 bits would otherwise turn white.
-            picture = picture.point(lambda level: level / 256)
-        picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-        return None
-    while True:
-        picture.thumbnail((side, side))
-        picture.save(file := io.BytesIO(), "WEBP", quality=70, method=1)
-        reduced = f"{DATA_URI}webp;base64,{b64encode(file.getvalue()).decode()}"
-        if len(reduced) <= room:
-            return reduced
-        side = 0.95 * max(picture.size) * (room / len(reduced)) ** 0.5
+    with suppress(ValueError):
+        if size := picture_size(address):
+            return reduced(address, scaled(size, min(_WIDEST, 4 * room**0.5) / max(size)), room, for_page=True)
+    return None
 
 
 def _addresses(value: Any) -> list[str]:

@@ -107,7 +107,12 @@ def picture_size(encoded: str) -> Size | None:
     return picture.size if picture else None
 
 
-def reduced(encoded: str, size: Size, room: float) -> str:
+def scaled(size: Size, factor: float) -> Size:
+    """Never up."""
+    return size if factor >= 1 else (max(1, round(size[0] * factor)), max(1, round(size[1] * factor)))
+
+
+def reduced(encoded: str, size: Size, room: float, *, for_page: bool = False) -> str:
     """A data URI of the picture, upright, at this size or as much smaller as it takes to fit `room` characters."""
     from PIL import Image, ImageOps
 
@@ -122,10 +127,11 @@ def reduced(encoded: str, size: Size, room: float) -> str:
         picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
     except (OSError, SyntaxError) as error:
         raise ValueError(f"{named}, and can't be scaled down, because its file is damaged: {error}") from error
-    kind = "png" if picture.mode == "RGBA" else "jpeg"
+    kind = "webp" if for_page else "png" if picture.mode == "RGBA" else "jpeg"
+    quality = {"quality": 70, "method": 1} if for_page else {"quality": 90}
     while True:
         smaller = ImageOps.exif_transpose(picture.resize(size, Image.Resampling.LANCZOS, reducing_gap=2))
-        smaller.save(file := io.BytesIO(), kind, quality=90)
+        smaller.save(file := io.BytesIO(), kind, **quality)
         address = f"{DATA_URI}{kind};base64,{b64encode(file.getvalue()).decode()}"
         if len(address) <= room:
             return address

@@ -23,7 +23,7 @@ from medprompt_dspy.runs.names import models_apart, numbered
 from medprompt_dspy.runs.samples import Sample, choose, validation_sample
 from medprompt_dspy.support.programs import copy_of, find, innermost
 from medprompt_dspy.voting.fields import judged
-from medprompt_dspy.voting.plan import Models, Plan, Voter
+from medprompt_dspy.voting.plan import USUAL_VOTES, Models, Plan, Voter
 from medprompt_dspy.voting.shuffle_vote import ShuffleVote
 
 _FEWEST_QUESTIONS = 10
@@ -52,6 +52,8 @@ class Roster:
                 raise ValueError("tune runs a whole module on one model, and this one's predictors have their own.")
             module.set_lm(None)
         self.program.models, self.program.weights, self.program.calibration = distinct, None, None
+        # A ceiling isn't rounded to equal turns, as a panel's votes are.
+        self.program.votes = max(program.votes, len(distinct)) if program.votes == USUAL_VOTES else program.votes
         self.models, self.names = distinct, _names(distinct)
         _require_prices([*distinct, teacher])
         _require_one_winner(self.program)

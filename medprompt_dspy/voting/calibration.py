@@ -11,7 +11,7 @@ from pydantic_core import to_json
 
 from medprompt_dspy.calls.context import ARCHIVE, HIDDEN, ROLLOUT, RUN, UNOBSERVED, Rollout, Transcript
 from medprompt_dspy.calls.gateway import through_gateway
-from medprompt_dspy.calls.models import describe_model
+from medprompt_dspy.calls.models import describe_model, describe_switch
 from medprompt_dspy.calls.replies import Archive, NewRequest
 from medprompt_dspy.errors import CalibrationError
 from medprompt_dspy.prompts.description import describe, describe_models
@@ -136,7 +136,7 @@ def conditions_of(vote: dspy.Module) -> dict[str, Any]:
 
 def plan_digest(vote: dspy.Module) -> str:
     """Of what a tuning's figures rest on. A model may move to another server, but sending every ballot costs more."""
-    models = [describe_model(lm) for lm in vote.models]
+    models = [describe_model(lm) | describe_switch(lm) for lm in vote.models]
     return digest(conditions_of(vote) | {"model": models, "prefer": vote.prefer})[:16]
 
 

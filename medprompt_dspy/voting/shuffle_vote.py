@@ -141,13 +141,9 @@ class ShuffleVote(Wrapper):
         voting, panel = self.voting, Models(models)
         if voting.tuned or len(voting.weights or ()) == len(self.voters) != max(len(panel), len(self.modules)):
             voting.weights = None
-        had_usual_votes = voting.votes == max(USUAL_VOTES, len(self.voters))
-        had_equal_turns = not voting.tuned and voting.votes == voting.usual_votes(self.modules)
+        had_usual_votes = not voting.tuned and voting.votes == voting.usual_votes(self.modules)
         voting.models, voting.tuned, voting.tuning = panel, None, None
         if had_usual_votes:
-            # It isn't rounded to equal turns, since the tuner sets its models here and takes `votes` as its ceiling.
-            voting.votes = max(voting.votes, len(panel))
-        elif had_equal_turns:
             voting.votes = voting.usual_votes(self.modules)
 
     @property

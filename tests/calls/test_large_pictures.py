@@ -13,6 +13,8 @@ from PIL import Image
 
 import medprompt_dspy as mp
 from evals.vision import pictures_in
+from medprompt_dspy.calls.batch import BatchQueue, Deferred
+from medprompt_dspy.calls.models import route_of
 from medprompt_dspy.calls.pictures import picture_tokens, pictures_of, with_pictures_that_fit
 from medprompt_dspy.support.pictures import picture_size, reduced
 from tests.calls.batch_server import BatchServer
@@ -171,3 +173,13 @@ def test_demos_lists_only_what_ollama_read(server):
     server.context_tokens = 1_000
     with dspy.context(lm=lm_at(server, "ollama_chat/served")):
         assert len(program(**ASKED, images=[blank((64, 64))]).demos) == 2
+
+
+def test_requests_that_wait_for_a_batch_hold_one_copy_of_a_picture():
+    queue, lm = BatchQueue(), dspy.LM("openai/gpt-4.1")
+    for key in "ab":
+        picture = lm15.ImagePart(media_type="image/png", data=encoded(Image.new("RGB", (8, 8))))
+        with pytest.raises(Deferred):
+            queue.defer(key, route_of(lm), lm15.Request(lm.model, (lm15.Message("user", (picture,)),)))
+    first, second = (request.messages[0].parts[0].data for request in queue._queued[route_of(lm)].values())
+    assert first is second

@@ -64,6 +64,21 @@ def test_claude_is_told_not_to_think_and_keeps_its_cache_marks(server, model, op
     assert all(str(call.body).count("cache_control") == 2 for call in server.calls)
 
 
+def test_what_was_measured_while_claude_still_thought_is_not_carried_on(server, monkeypatch):
+    server.model = knows
+    program = medprompt(k=0, votes=1, models=[lm_at(server, SONNET, reasoning_effort="none")])
+    with monkeypatch.context() as without_switch:
+        without_switch.setattr("medprompt_dspy.calls.models.off_switch_for", lambda *_: None)
+        mp.evaluate(program, bank(2), out="run", progress=False)
+        mp.calibrate(program, bank(12), max_error=0.5, progress=False).save("program.json")
+    program.load("program.json")
+    with pytest.raises(mp.CalibrationError, match="model"):
+        program(**ASKED)
+    program.calibration = None
+    with pytest.raises(mp.RunFolderError, match="thinking"):
+        mp.evaluate(program, bank(2), out="run", progress=False)
+
+
 def test_a_cached_reply_that_thought_is_not_passed_off_as_one_that_did_not(server):
     content = [{"type": "thinking", "thinking": "", "signature": "s"}, {"type": "text", "text": "[A]"}]
     thought = {"content": content, "stop_reason": "end_turn", "usage": {"input_tokens": 9, "output_tokens": 900}}
