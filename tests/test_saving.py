@@ -82,7 +82,7 @@ def test_a_different_embedder_is_an_error_that_names_both(server, embedder, name
     ("damage", "cause"),
     [
         (lambda text: text[: len(text) // 2], "damaged"),
-        (lambda text: text.replace('"format":2', '"format":3'), "newer"),
+        (lambda text: text.replace('"format":3', '"format":4'), "newer"),
         (lambda text: text.replace('"vectors":["', '"vectors":["AAAA'), "vectors"),
         (lambda text: text.replace('"kept"', '"fine"'), "status"),
         (lambda text: text.replace('"votes":5', '"votes":-1'), "votes must be"),

@@ -6,7 +6,7 @@ DSPy's keys leave out the server and tell sync from async. Ours do neither, and 
 import os
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
@@ -134,7 +134,8 @@ class Stored:
     def dump(self) -> dict[str, Any]:
         forced = bool((self.response.provider_data or {}).get("forced"))
         response = response_to_dict(self.response, include_provider_data=forced)
-        return {"response": response, "usage": astuple(self.usage), "tier": self.tier}
+        usage = [getattr(self.usage, field.name) for field in fields(Usage)]
+        return {"response": response, "usage": usage, "tier": self.tier}
 
     @cached_property
     def as_json(self) -> bytes:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import dspy
 from pydantic import TypeAdapter
 
-from medprompt_dspy.answers.identity import as_text, copy_key, headline, near_copies, search_text, stem_key
+from medprompt_dspy.answers.identity import as_text, copy_key, headline, near_copies, stem_key
 from medprompt_dspy.answers.kinds import kind_in, kind_of
 from medprompt_dspy.answers.options import options_in
 from medprompt_dspy.calls.context import Transcript
@@ -141,12 +141,10 @@ def source_columns(item: Item) -> dict[str, Any]:
 
 
 def _near_copy(lookup: Lookup, item: Item, leave_one_out: bool) -> str | None:
-    size = len(search_text(lookup.inputs)) or 1
+    size = len(headline(lookup.inputs)) or 1
     # Most neighbours differ too much in length to be worth splitting into words.
     alike = [
-        entry
-        for entry in lookup.found.passed[:_NEIGHBOURS_COMPARED]
-        if 0.7 < len(search_text(entry.inputs)) / size < 1.4
+        entry for entry in lookup.found.passed[:_NEIGHBOURS_COMPARED] if 0.7 < len(headline(entry.inputs)) / size < 1.4
     ]
     for _, place in near_copies([lookup.inputs], (entry.inputs for entry in alike)) if alike else ():
         entry = alike[place]

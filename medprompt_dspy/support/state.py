@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from medprompt_dspy.dspy_compat import Parameter
 from medprompt_dspy.errors import EmbedderError, SavedProgramError
 
-PROGRAM_FORMAT = 2
+PROGRAM_FORMAT = 3
 T = TypeVar("T")
 
 

@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import lru_cache
 from itertools import cycle, islice
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import dspy
+import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import Field, InstanceOf, TypeAdapter
 
@@ -30,6 +32,7 @@ _ALWAYS_SAVED = ("votes", "lead", "stop_early", "prefer", "seed", "field", "cons
 # Left out where they have these values, so that a plain vote is described as it is in format 1.
 _SAVED_IF_SET: dict[str, Any] = {"soft": False, "shuffle": True}
 USUAL_VOTES = 5
+_sure_to_be_needed = lru_cache(1_024)(counting.sure_to_be_needed)  # Most votes go one of a few ways.
 
 
 class Voter(NamedTuple):
@@ -120,8 +123,9 @@ class Plan:
         return replace(self, leads=leads, **cycled)  # type: ignore[arg-type]
 
     def sure_to_be_needed(self, marks: ArrayLike, proven: Sequence[float] = ()) -> int:
-        proven = proven if self.leads_need_proof else ()
-        return counting.sure_to_be_needed(marks, self.weights, self.leads, self.stop_early, self.ranks, proven)
+        rows = tuple(map(tuple, np.asarray(marks).tolist()))
+        proven = tuple(proven) if self.leads_need_proof else ()
+        return _sure_to_be_needed(rows, self.weights, self.leads, self.stop_early, self.ranks, proven)
 
     def replay(self, marks: ArrayLike) -> counting.Outcome:
         if self.ranks or self.leads_need_proof:

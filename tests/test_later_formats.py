@@ -1,4 +1,4 @@
-"""What release 0.2.0 stored must open whole in every later one. Never write the fixtures again."""
+"""What was stored in formats 2 and 3 must open whole in every later release. Never write the fixtures again."""
 
 import base64
 import re
@@ -13,7 +13,8 @@ import medprompt_dspy as mp
 from medprompt_dspy.calls.prices import message_text
 from tests.simulated import ASKED, bank, medprompt, outcomes, question
 
-FIXTURES = Path(__file__).parent / "fixtures" / "format2"
+FIXTURES = Path(__file__).parent / "fixtures"
+GRID = FIXTURES / "format2" / "grid"
 PICTURE = dspy.Image("data:image/png;base64," + base64.b64encode(b"\x89PNG\r\n\x1a\n" + bytes(16)).decode())
 
 
@@ -52,9 +53,14 @@ def models():
     return priced_models()
 
 
-def test_a_calibrated_panel_opens_whole(models):
+@pytest.fixture(params=["format2", "format3"])
+def saved(request):
+    return FIXTURES / request.param
+
+
+def test_a_calibrated_panel_opens_whole(models, saved):
     program = medprompt(models=models)
-    program.load(FIXTURES / "panel.json")
+    program.load(saved / "panel.json")
     prediction = program(**ASKED)
     assert (program.weights, program.soft, program.calibration.questions, program.pool.report.given) == (
         [1, 2],
@@ -69,17 +75,17 @@ def test_a_calibrated_panel_opens_whole(models):
     )
 
 
-def test_a_tuned_program_opens_whole(models):
+def test_a_tuned_program_opens_whole(models, saved):
     program = medprompt(models=models)
-    program.load(FIXTURES / "tuned.json")
+    program.load(saved / "tuned.json")
     assert [ballot.model for ballot in program(**ASKED).ballots] == ["made-up/cheap"]
     assert program.tuning.accuracy.value == 1 and "made-up/cheap" in program.tuning.report()
 
 
-def test_a_run_folder_opens_whole_and_resumes_with_no_call(models):
-    stored = mp.Evaluation.load(FIXTURES / "run")
+def test_a_run_folder_opens_whole_and_resumes_with_no_call(models, saved):
+    stored = mp.Evaluation.load(saved / "run")
     assert (stored.accuracy, len(stored.cost_by_model), stored.records[0].inputs["images"]) == (1, 2, [PICTURE.url])
-    shutil.copytree(FIXTURES / "run", "run")
+    shutil.copytree(saved / "run", "run")
     resumed = mp.evaluate(panel(models, for_inputs=[]), with_picture(bank(2, 200)), out="run", progress=False)
     assert outcomes(resumed) == outcomes(stored) and [lm.engine.calls for lm in models] == [0, 0]
 
@@ -88,11 +94,11 @@ def test_a_grid_is_converted_once_and_loses_nothing(models):
     def extend(lms):
         return mp.evaluate_grid(medprompt(k=1, votes=1), [bank(1, 100)], models=lms, trainset=bank(2), out="grid")
 
-    shutil.copytree(FIXTURES / "grid", "grid")
+    shutil.copytree(GRID, "grid")
     assert len(extend(models).rows) == 2 and [lm.engine.calls for lm in models] == [0, 2]
-    assert Path("grid/table.earlier.csv").read_bytes() == (FIXTURES / "grid/table.csv").read_bytes()
+    assert Path("grid/table.earlier.csv").read_bytes() == (GRID / "table.csv").read_bytes()
     run = "grid/questions/cheap/medprompt"
-    assert Path(run, "records.earlier.jsonl").read_bytes() == (FIXTURES / run / "records.jsonl").read_bytes()
+    assert Path(run, "records.earlier.jsonl").read_bytes() == (GRID.parent / run / "records.jsonl").read_bytes()
     assert "dear" in Path("grid/table.csv").read_text()
     files = set(Path("grid").rglob("*"))
     extend(models)
@@ -100,7 +106,7 @@ def test_a_grid_is_converted_once_and_loses_nothing(models):
 
 
 def test_an_interrupted_grid_resumes_beside_the_users_own_files(models):
-    shutil.copytree(FIXTURES / "grid/questions", "grid/questions")
+    shutil.copytree(GRID / "questions", "grid/questions")
     Path("grid/.lock").touch()
     Path("grid/table.csv").write_text("Mine.")
     with pytest.warns(UserWarning, match="is yours"):
