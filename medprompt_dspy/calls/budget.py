@@ -17,6 +17,7 @@ from medprompt_dspy.calls.prices import (
     Usage,
     price_of,
     prompt_tokens,
+    tokens_in_pictures,
     tokens_in_text,
 )
 from medprompt_dspy.errors import BudgetExceededError
@@ -77,8 +78,8 @@ class Budget:
 
     def hold(self, route: Route, request: lm15.Request) -> Claim:
         """Wait until the call fits beside those in flight, whose replies tell what to expect of it."""
-        prompt = prompt_tokens(request)
-        longest = prompt + (BYTES_PER_TOKEN - 1) * tokens_in_text(request)  # A token is at least a byte.
+        text, pictures = tokens_in_text(request), tokens_in_pictures(request)
+        prompt, longest = text + pictures, BYTES_PER_TOKEN * text + pictures  # A token is at least a byte.
         with self._settled:
             claim = self._claim(route, request, prompt, longest)
             while self._held and not self._fits(claim.expected.dollars):

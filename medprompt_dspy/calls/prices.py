@@ -92,10 +92,13 @@ def tokens_in_text(request: lm15.Request) -> float:
     return text_tokens(str(request.system or "") + schema, *map(message_text, request.messages))
 
 
+def tokens_in_pictures(request: lm15.Request) -> int:
+    return sum(picture_tokens(request.model, picture_size(picture.data or "")) for picture in pictures_of(request))
+
+
 def prompt_tokens(request: lm15.Request, density: float = 1) -> float:
     """`density` is the text's real tokens to one of our rough ones."""
-    sizes = (picture_size(picture.data or "") for picture in pictures_of(request))
-    return tokens_in_text(request) * density + sum(picture_tokens(request.model, size) for size in sizes)
+    return tokens_in_text(request) * density + tokens_in_pictures(request)
 
 
 class Price(NamedTuple):

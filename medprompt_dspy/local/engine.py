@@ -94,15 +94,16 @@ class LocalEngine:
         with LOADING:
             decoder = _decoder(self.name, self.dtype, self.revision)
         model, effort = decoder.model, effort_in(config)
+        is_direct = "direct" in (config.extensions or {})
         if effort and effort not in model.template.efforts:
             raise lacks_effort(self.name, effort, model.template.efforts)
         if effort == "none" and model.thinks(effort):
             raise lacks_effort(self.name, effort, [])
-        if effort is None and "direct" in (config.extensions or {}) and "none" in model.template.efforts:
+        if effort is None and is_direct and "none" in model.template.efforts:
             effort = "none"
         prompt = model.encode(chat, effort)
         reply = _reply(decoder, prompt, config, effort, _seed(chat) if config.seed is None else config.seed)
-        scored = config.logprobs is not None or "direct" in (config.extensions or {})
+        scored = config.logprobs is not None or is_direct
         text = reply.text if reply.text.strip() else "(no reply)"
         return lm15.Response(
             id=None,

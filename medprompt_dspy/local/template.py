@@ -1,7 +1,7 @@
 """A chat model's tokenizer and template: how a chat is written out, and how its thinking is switched and marked."""
 
 import re
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,7 @@ class ChatTemplate:
         self.has_switch, self._has_levels = "enable_thinking" in self._source, "reasoning_effort" in self._source
         markers = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
         self._markers = re.compile("|".join(map(re.escape, markers)) or "$^")
+        self.opening = cache(self._opening)  # Every request asks, and finding out renders a chat.
 
     def render(self, chat: list[dict[str, str]], effort: str | None = None) -> str:
         variables: dict[str, Any] = {}
@@ -62,7 +63,7 @@ class ChatTemplate:
         """A zero-width space keeps text that looks like the template's markers from acting as them."""
         return self._markers.sub(lambda marker: f"{marker[0][0]}\u200b{marker[0][1:]}", text)
 
-    def opening(self, effort: str | None) -> str:
+    def _opening(self, effort: str | None) -> str:
         """The marker with which the template itself opens the reply's thinking, if it does."""
         prompt = self.render(TRIAL_CHAT, effort).rstrip()
         return next(filter(prompt.endswith, THOUGHT_MARKERS), "")
