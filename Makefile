@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
 
@@ -19,7 +19,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/%.installed: pyproject.toml | $(BIN)/python
-	@# The release that our figures were made with, where it has a wheel. Otherwise the next line takes any.
-	-$(BIN)/pip install --quiet --only-binary torch --requirement constraints.txt
 	$(BIN)/pip install --quiet --editable ".[$*]"
 	touch $@

@@ -13,7 +13,7 @@ class Cut(str):
     """A reply that hit the token limit."""
 
 
-def payload(call: "Call", reply: str) -> dict[str, Any]:
+def payload(call: Call, reply: str) -> dict[str, Any]:
     (fresh, cached, output), cut = call.tokens, isinstance(reply, Cut)
     read = {"cached_tokens": cached, "cache_write_tokens": call.written}
     thought = {"reasoning_tokens": len(call.thinking) // 4}
@@ -44,7 +44,7 @@ def payload(call: "Call", reply: str) -> dict[str, Any]:
     return {"choices": [choice], "usage": usage | {"completion_tokens": output, "completion_tokens_details": thought}}
 
 
-def _logprobs(call: "Call") -> list[dict[str, Any]]:
+def _logprobs(call: Call) -> list[dict[str, Any]]:
     if not (call.body.get("logprobs") or "top_logprobs" in call.body):
         return []
     return [
@@ -57,7 +57,7 @@ def _logprobs(call: "Call") -> list[dict[str, Any]]:
     ]
 
 
-def events(call: "Call", whole: dict[str, Any], reply: str) -> bytes:
+def events(call: Call, whole: dict[str, Any], reply: str) -> bytes:
     """The reply as OpenAI's server-sent events, a word at a time."""
     words = re.findall(r"\s*\S+", reply)
     if call.path.endswith("/responses"):

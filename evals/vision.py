@@ -28,7 +28,7 @@ def pictures_in(message: dict[str, Any]) -> list[Received]:
         data = address.rpartition(",")[2]
         try:
             found.append(Received(*Image.open(io.BytesIO(base64.b64decode(data))).size, data))
-        except (OSError, ValueError):
+        except OSError, ValueError:
             continue
     return found
 

@@ -13,14 +13,12 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 from anyio import to_thread
 
-T = TypeVar("T")
 
-
-def finish(coroutine: Coroutine[Any, Any, T]) -> T:
+def finish[T](coroutine: Coroutine[Any, Any, T]) -> T:
     try:
         coroutine.send(None)
     except StopIteration as done:
@@ -37,7 +35,7 @@ def _idle_threads(process: int) -> list[SimpleQueue[_Job]]:
     return []
 
 
-def in_thread(function: Callable[..., T], /, *args: Any) -> Future[T]:
+def in_thread[T](function: Callable[..., T], /, *args: Any) -> Future[T]:
     """Start `function` with the caller's DSPy settings.
 
     The thread is a daemon. Python waits for an executor's threads as it exits, so Ctrl-C would hang on a stalled call.
@@ -58,7 +56,7 @@ def _serve(inbox: SimpleQueue[_Job], idle: list[SimpleQueue[_Job]]) -> None:
         idle.append(inbox)
 
 
-def _settle(future: Future[T], work: Callable[[], T]) -> None:
+def _settle[T](future: Future[T], work: Callable[[], T]) -> None:
     try:
         future.set_result(work())
     except BaseException as error:
@@ -70,7 +68,7 @@ def _disk_thread(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, "medprompt-disk")
 
 
-def on_disk_thread(function: Callable[..., T], /, *args: Any) -> T:
+def on_disk_thread[T](function: Callable[..., T], /, *args: Any) -> T:
     """The caches open up to 48 files for each thread that uses them, so one thread does it for all."""
     return _disk_thread(os.getpid()).submit(function, *args).result()
 
@@ -82,7 +80,7 @@ class Mode:
         """Call a DSPy module or model."""
         return target(*args, **kwargs)
 
-    async def run(self, function: Callable[..., T], /, *args: Any) -> T:
+    async def run[T](self, function: Callable[..., T], /, *args: Any) -> T:
         """Call a function that may block."""
         return function(*args)
 
@@ -107,7 +105,7 @@ class _Asynchronous(Mode):
             return await to_thread.run_sync(partial(target, *args, **kwargs), abandon_on_cancel=True)
         return await target.acall(*args, **kwargs)
 
-    async def run(self, function: Callable[..., T], /, *args: Any) -> T:
+    async def run[T](self, function: Callable[..., T], /, *args: Any) -> T:
         return await asyncio.to_thread(function, *args)
 
     async def sleep(self, seconds: float) -> None:

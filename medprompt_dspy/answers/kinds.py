@@ -207,7 +207,7 @@ def _canonical_text(text: str, in_any_order: bool) -> Hashable:
     if text.startswith(("[", "{")):
         try:
             return canonical(json.loads(text), in_any_order)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             pass
     text = text.casefold().replace("−", "-").replace("_", " ")
     text = text.rstrip(".。").strip("\"'`*“”‘’ ").rstrip(".。") or text

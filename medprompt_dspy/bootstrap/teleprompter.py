@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import dspy
 from dspy.teleprompt import Teleprompter
@@ -39,8 +39,6 @@ from medprompt_dspy.retrieval.pool import Entry, Pool, given
 from medprompt_dspy.support.limits import MAX_THREADS, MAX_VOTES, require_count
 from medprompt_dspy.support.programs import copy_of, find, innermost
 from medprompt_dspy.voting.shuffle_vote import ShuffleVote, orders_for
-
-M = TypeVar("M", bound=dspy.Module)
 
 
 class BootstrapVerifiedCoT(Teleprompter):
@@ -80,7 +78,7 @@ class BootstrapVerifiedCoT(Teleprompter):
         self.num_threads, self.max_cost, self.batch, self.progress = num_threads, max_cost, batch, progress
         self.spent = Usage()
 
-    def compile(
+    def compile[M: dspy.Module](
         self,
         student: M,
         *,
@@ -128,7 +126,7 @@ class BootstrapVerifiedCoT(Teleprompter):
                 print(f"Demos: {knn.pool.report}.", file=sys.stderr)
         return compiled
 
-    def stock(
+    def stock[M: dspy.Module](
         self,
         student: M,
         *,
@@ -139,7 +137,7 @@ class BootstrapVerifiedCoT(Teleprompter):
         """The part of `compile` that costs nothing. A run embeds the pools, and writes the demos that it needs."""
         return self._stocked(student, trainset, teacher, rationales, on_demand=True)[0]
 
-    def _stocked(
+    def _stocked[M: dspy.Module](
         self, student: M, trainset: Iterable[dspy.Example], teacher: Any, rationales: str | None, *, on_demand: bool
     ) -> tuple[M, set[str], DemoWriter]:
         """A copy with new pools, the names of its `KNNDemos` that get the student's own inputs, and their writer."""

@@ -131,9 +131,9 @@ class DemoWriter:
                 if self._passes(example, Attempt(self._seed, number, turn), transcript):
                     passed.append(transcript)
                 status = "wrong"
-            except (NoAnswerError, dspy.AdapterParseError):
+            except NoAnswerError, dspy.AdapterParseError:
                 transcript.note_reading(readable=False)
-            except (RefusedError, dspy.ContextWindowExceededError):
+            except RefusedError, dspy.ContextWindowExceededError:
                 status = "refused"
             usage, missing = usage + transcript.usage, self._min_correct - len(passed)
             if status == "refused" or not 0 < missing < self._attempts - number:

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import dspy
 
@@ -18,10 +18,8 @@ from medprompt_dspy.dspy_compat import overrides
 from medprompt_dspy.support.digests import digest
 from medprompt_dspy.support.limits import MAX_K
 
-T = TypeVar("T")
 
-
-class Slot(Generic[T]):
+class Slot[T]:
     """A value for everything inside `with dspy.context(**slot.to(value))`."""
 
     def __init__(self, name: str, default: T) -> None:
@@ -43,9 +41,9 @@ class Rollout(NamedTuple):
     reuses_prefix: bool = False  # Later calls will share this prompt up to its last turn.
     alternatives: int = 0  # How many of each token's likeliest rivals to ask the provider for.
     follows_up: bool = False  # The call continues a ballot's conversation by two turns.
-    asked: "dict[str, count[int]] | None" = None  # How often this ballot or question has sent each request.
+    asked: dict[str, count[int]] | None = None  # How often this ballot or question has sent each request.
 
-    def then(self, *key: Any, repeats_prompt: bool) -> "Rollout":
+    def then(self, *key: Any, repeats_prompt: bool) -> Rollout:
         return self._replace(key=(*self.key, *key), repeats_prompt=self.repeats_prompt or repeats_prompt, asked={})
 
     def numbered(self, reply_key: str) -> str:
@@ -94,7 +92,7 @@ class Transcript:
         """Listen, and keep DSPy's trace to itself too."""
         return dspy.context(trace=self.trace, **self.listening(), **settings)
 
-    def of(self, kind: type[T]) -> list[T]:
+    def of[T](self, kind: type[T]) -> list[T]:
         return [event for event in self.events if isinstance(event, kind)]
 
     @property

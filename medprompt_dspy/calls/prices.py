@@ -41,13 +41,13 @@ class Usage:
     hidden_tokens: int = 0
     embedded_tokens: int = 0
 
-    def __add__(self, other: "Usage") -> "Usage":
+    def __add__(self, other: Usage) -> Usage:
         return self._combined(other, operator.add)
 
-    def __sub__(self, other: "Usage") -> "Usage":
+    def __sub__(self, other: Usage) -> Usage:
         return Usage() if self == other else self._combined(other, operator.sub)
 
-    def _combined(self, other: "Usage", by: Callable) -> "Usage":
+    def _combined(self, other: Usage, by: Callable) -> Usage:
         return Usage(
             by(self.calls, other.calls),
             by(self.fresh_tokens, other.fresh_tokens),

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import dspy
 from dspy import lm15
@@ -30,7 +30,6 @@ from medprompt_dspy.errors import CacheError
 from medprompt_dspy.support.digests import digest
 from medprompt_dspy.support.text import shorten, well_formed
 
-T = TypeVar("T")
 Role = Literal["answer", "extra", "follow-up"]  # An extra is a further completion that `n` asked for.
 
 _TEMPLATED_ENDING = re.compile(r"^(?:<\w+>|\[\[ ## |\{|```)", re.MULTILINE)
@@ -247,5 +246,5 @@ def _put(request: dict[str, str], value: Any) -> bool:
     return not dspy.cache.enable_disk_cache or dspy.cache.cache_key(request) in dspy.cache.disk_cache
 
 
-def _in_cache(function: Callable[..., T], *args: Any) -> T:
+def _in_cache[T](function: Callable[..., T], *args: Any) -> T:
     return on_disk_thread(function, *args) if dspy.cache.enable_disk_cache else function(*args)

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 from weakref import WeakSet
 
 import dspy
@@ -25,9 +25,6 @@ from medprompt_dspy.concurrency import in_thread
 from medprompt_dspy.errors import BudgetExceededError, CacheError, UnreadableRunError
 from medprompt_dspy.support.limits import MAX_THREADS, require_count
 from medprompt_dspy.support.text import printable
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 _FEWEST_FAILURES_TO_GIVE_UP = 16
 _UNREADABLE_BEFORE_GIVING_UP = 100
@@ -143,7 +140,7 @@ class Run:
         elif steps:
             self._state.bar.total += steps
 
-    def map(self, work: Callable[[T], R], items: Sequence[T], label: str) -> Iterator[tuple[T, R | Exception]]:
+    def map[T, R](self, work: Callable[[T], R], items: Sequence[T], label: str) -> Iterator[tuple[T, R | Exception]]:
         """Yield each item, as it finishes, with its result or error. Call `expect` first."""
         while items:
             self._state.bar.set_description_str(printable(label))
@@ -172,7 +169,7 @@ class Run:
         if too_many or fatal or fault is Fault.HOPELESS or isinstance(outcome, CacheError | BudgetExceededError):
             self.stop(outcome)
 
-    def _in_threads(self, work: Callable[[T], R], items: Sequence[T]) -> Iterator[tuple[T, Any]]:
+    def _in_threads[T, R](self, work: Callable[[T], R], items: Sequence[T]) -> Iterator[tuple[T, Any]]:
         waiting, finished = deque(items), queue.SimpleQueue[tuple[T, Any]]()
 
         def attempt(item: T) -> Any:
@@ -199,7 +196,7 @@ class Run:
         finally:
             waiting.clear()
 
-    def _next(self, finished: "queue.SimpleQueue[Any]") -> Any:
+    def _next(self, finished: queue.SimpleQueue[Any]) -> Any:
         """Wait in short spells: Ctrl-C may be delivered to a worker, and then doesn't wake this thread."""
         while True:
             with suppress(queue.Empty):

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from medprompt_dspy.support.outputs import FileKind
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
-_KINDS: dict[str, "FileKind"] = {
+_KINDS: dict[str, FileKind] = {
     **dict.fromkeys((".csv", ".md", ".tex"), "table"),
     **dict.fromkeys((".svg", ".png", ".pdf"), "chart"),
     ".html": "page",

@@ -62,7 +62,7 @@ def command(body: Callable[..., None]) -> Callable[..., None]:
         except KeyboardInterrupt:
             say("\nInterrupted. The same command goes on from here.", err=True)
             _leave(EXIT_INTERRUPTED)
-        except (click.ClickException, click.exceptions.Exit):
+        except click.ClickException, click.exceptions.Exit:
             raise
         except Exception as error:
             if os.environ.get("MEDPROMPT_TRACEBACK"):
@@ -140,7 +140,7 @@ class Setup(SharedOptions):
         return embedder_of(self.embedder, self.embedder_api_base, self.prices, served=self.is_served)
 
     @functools.cached_property
-    def saved(self) -> "Saved | None":
+    def saved(self) -> Saved | None:
         from medprompt_dspy.cli.signatures import peek
 
         return peek(self.program_file) if self.program_file else None
@@ -223,7 +223,7 @@ class Setup(SharedOptions):
     def teleprompter(self) -> Any:
         return mp.BootstrapVerifiedCoT(**self.given("attempts", "min_correct", "seed"), **self.run_options())
 
-    def training(self) -> "Training":
+    def training(self) -> Training:
         from medprompt_dspy.runs.jobs import Training
 
         return Training(self.teleprompter(), self.teacher_lm, self.rationales)
@@ -263,7 +263,7 @@ class Setup(SharedOptions):
             raise ValueError(f"{source} has no keys. Name their column with --column answer=NAME, or use `ask --file`.")
         return questions
 
-    def require_writable(self, path: Path, suffix: str, kind: "FileKind", *inputs: str | None) -> None:
+    def require_writable(self, path: Path, suffix: str, kind: FileKind, *inputs: str | None) -> None:
         """Find out before paying that the result can be kept, and that nothing is lost to it."""
         from medprompt_dspy.support.outputs import require_replaceable
 

@@ -35,7 +35,7 @@ def peek(path: Path) -> Saved:
         predictor = state["module.module"]
         names, described = predictor["field_names"], predictor["signature"]["fields"][-1]["description"]
         models = tuple(model["name"] for model in state["voting"].get("models") or ())
-    except (LookupError, TypeError, ValueError, AttributeError):
+    except LookupError, TypeError, ValueError, AttributeError:
         return Saved()  # Loading it says what is wrong.
     if "options" in names:
         return Saved(SelectAll if described == _SEVERAL else MultipleChoice, models)

@@ -180,7 +180,7 @@ def _require_out(setup: Setup, out: Path | None) -> None:
         raise click.UsageError("Name a folder for the results with --out.")
 
 
-def _tests(setup: Setup, sources: list[str], *, several_models: bool) -> list["Cell"]:
+def _tests(setup: Setup, sources: list[str], *, several_models: bool) -> list[Cell]:
     """Each test set, with its pool and the program that fits them."""
     from medprompt_dspy.studies.grid import Cell
 
@@ -212,13 +212,13 @@ def _pool(setup: Setup, source: str) -> Any:
     return trainset
 
 
-def _arguments(setup: Setup, cell: "Cell") -> dict[str, Any]:
+def _arguments(setup: Setup, cell: Cell) -> dict[str, Any]:
     """Those that `evaluate` and `ablate` both take."""
     training = setup.training()._asdict() if cell.trainset else {}
     return cell._asdict() | training | setup.given(*_SAMPLING) | setup.run_options()
 
 
-def _forecast(grid: "Grid", setup: Setup) -> None:
+def _forecast(grid: Grid, setup: Setup) -> None:
     from medprompt_dspy.runs.forecast import forecast
     from medprompt_dspy.runs.names import method_of
 
@@ -228,7 +228,7 @@ def _forecast(grid: "Grid", setup: Setup) -> None:
     say(forecast(grid.jobs, batch=setup.batch))
 
 
-def _complete(grid: "Grid", setup: Setup, out: Path) -> None:
+def _complete(grid: Grid, setup: Setup, out: Path) -> None:
     comparison = grid.complete(out, **setup.run_options(), progress=True)
     say(f"{comparison}\nSpent just now: {grid.spent}\nReport: {_newest(out / 'report.html')}")
     if grid.by:

@@ -117,7 +117,7 @@ class Decoder:
                     reads.append(self.model.read(jobs[-1].prompt[:-1]))
             rows = self._generate(jobs, reads)
             reused = [read.reused for read in reads] or [0] * len(jobs)
-            results = list(map(self._written, jobs, rows, reused))
+            results = list(map(self._written, jobs, rows, reused, strict=True))
         except BaseException as error:
             for job in jobs:
                 job.result.set_exception(error)
@@ -248,5 +248,5 @@ def _given(text: str) -> lm15.TokenLogprob:
 
 
 def _chosen(pieces: Sequence[str], scores: list[float], position: int) -> lm15.TokenLogprob:
-    top = sorted(map(lm15.TopLogprob, pieces, scores), key=lambda rival: -rival.logprob)
+    top = sorted(map(lm15.TopLogprob, pieces, scores, strict=True), key=lambda rival: -rival.logprob)
     return lm15.TokenLogprob(pieces[position], scores[position], top=top)

@@ -85,7 +85,7 @@ class LocalEngine:
         self.identity = digest(dtype, self.revision or _ON_THE_HUB)
 
     @property
-    def template(self) -> "ChatTemplate":
+    def template(self) -> ChatTemplate:
         with LOADING:
             return _template(self.name, self.revision)
 
@@ -134,7 +134,7 @@ class AsyncLocalEngine:
 
 
 @cache
-def _decoder(name: str, dtype: str | None, revision: str | None) -> "Decoder":
+def _decoder(name: str, dtype: str | None, revision: str | None) -> Decoder:
     from medprompt_dspy.local.decoding import Decoder
     from medprompt_dspy.local.model import LocalModel
 
@@ -143,7 +143,7 @@ def _decoder(name: str, dtype: str | None, revision: str | None) -> "Decoder":
 
 
 @cache
-def _template(name: str, revision: str | None) -> "ChatTemplate":
+def _template(name: str, revision: str | None) -> ChatTemplate:
     from medprompt_dspy.local.template import ChatTemplate
 
     with _loading(name):
@@ -181,7 +181,7 @@ def _seed(chat: list[dict[str, str]]) -> int:
     return int(digest(chat, rollout)[:8], 16) if rollout else secrets.randbits(32)
 
 
-def _reply(decoder: "Decoder", prompt: list[int], config: lm15.Config, effort: str | None, seed: int) -> "Written":
+def _reply(decoder: Decoder, prompt: list[int], config: lm15.Config, effort: str | None, seed: int) -> Written:
     # These import PyTorch, which takes seconds that a run from stored replies shouldn't spend.
     from medprompt_dspy.local.decoding import Sampler, direct_after_thought, direct_reply, with_forced_answer
 

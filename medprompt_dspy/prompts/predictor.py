@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import dspy
 
@@ -28,7 +28,6 @@ from medprompt_dspy.support.programs import copy_of, find
 from medprompt_dspy.support.state import reading_saved_program
 from medprompt_dspy.support.text import well_formed
 
-_M = TypeVar("_M", bound=dspy.Module)
 _PLAIN = PlainAdapter()
 # DSPy's default, less its second call in JSON: our reader takes an answer in any format.
 _XML_ONLY = dspy.XMLAdapter(use_native_function_calling=True, use_json_adapter_fallback=False)
@@ -128,7 +127,7 @@ class ScopedPredict(dspy.Predict):
         state = super(ScopedPredict, without_model).dump_state(json_mode)
         return {**state, "field_names": list(self.signature.fields)}
 
-    def load_state(self, state: dict[str, Any], *, allow_unsafe_lm_state: bool = False) -> "ScopedPredict":
+    def load_state(self, state: dict[str, Any], *, allow_unsafe_lm_state: bool = False) -> ScopedPredict:
         lm, names = self.lm, list(self.signature.fields)
         with reading_saved_program():
             if state["field_names"] != names:
@@ -170,7 +169,7 @@ class Reasoner(ScopedPredict):
         return super().load_state(state)
 
 
-def adopt(module: _M) -> _M:
+def adopt[M: dspy.Module](module: M) -> M:
     """A copy of `module` whose predictors take their demos from an enclosing `KNNDemos`."""
     adopted = copy_of(module)
     for predictor in find(adopted, dspy.Predict).values():

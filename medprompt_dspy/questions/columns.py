@@ -190,7 +190,7 @@ def parsed_list(text: str) -> Any:
         for parse in (partial(json.loads, parse_float=str), ast.literal_eval):
             try:
                 return parse(source)
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            except ValueError, SyntaxError, TypeError, RecursionError, MemoryError:
                 continue
     return None
 

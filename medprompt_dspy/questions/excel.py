@@ -96,7 +96,7 @@ def _read_xls(path: Path) -> dict[str, Grid]:
             starts = [0, *(start for start, _ in runs), None]
             scripts = [None, *([None, *_SCRIPTS][book.font_list[font].escapement] for _, font in runs)]
             texts = (cell.value[start:end] for start, end in pairwise(starts))
-            return "".join(map(_scripted, texts, scripts))
+            return "".join(map(_scripted, texts, scripts, strict=True))
         value = bool(cell.value) if cell.ctype == xlrd.XL_CELL_BOOLEAN else cell.value
         value = xlrd.xldate_as_datetime(value, book.datemode) if cell.ctype == xlrd.XL_CELL_DATE else value
         return _as_shown(value, book.format_map[book.xf_list[cell.xf_index].format_key].format_str)

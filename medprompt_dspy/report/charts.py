@@ -39,12 +39,12 @@ class Chart:
     """
 
     description: str
-    draw: Callable[["Figure"], None]
+    draw: Callable[[Figure], None]
     caption: str = ""
     file: str = "chart"
     small: bool = False
 
-    def plot(self, path: str | Path | None = None, *, width: float = PAPER_WIDTH) -> "Figure":
+    def plot(self, path: str | Path | None = None, *, width: float = PAPER_WIDTH) -> Figure:
         """A figure that shows in a notebook, and is saved if `path` is given."""
         kind = Path(path or "").suffix[1:].lower()
         if path is not None and kind not in ("svg", "png", "pdf"):
@@ -73,10 +73,10 @@ class Chart:
         return for_page(self.svg, self.description, "wide") + for_page(narrow, self.description, "narrow")
 
     @cached_property
-    def _figure(self) -> "ChartFigure":
+    def _figure(self) -> ChartFigure:
         return self._drawn(_PHONE_WIDTH if self.small else PAPER_WIDTH)
 
-    def _drawn(self, width: float) -> "ChartFigure":
+    def _drawn(self, width: float) -> ChartFigure:
         from medprompt_dspy.report.figure import drawing
 
         with drawing(width) as figure:
@@ -111,7 +111,7 @@ class Panel(NamedTuple):
 def accuracy_against_cost(panels: Sequence[Panel], unit: str, cost_text: Callable[[float], str], caption: str) -> Chart:
     """Points that are told apart by colour and marker, with one legend for all the panels."""
 
-    def draw(figure: "Figure") -> None:
+    def draw(figure: Figure) -> None:
         from medprompt_dspy.report.figure import SOFT
 
         width = figure.get_figwidth()
@@ -138,7 +138,7 @@ def accuracy_against_cost(panels: Sequence[Panel], unit: str, cost_text: Callabl
     return Chart("Accuracy against cost", draw, caption)
 
 
-def _draw_panel(axes: "Axes", panel: Panel, looks: Mapping[str, tuple[str, str]]) -> dict[str, Any]:
+def _draw_panel(axes: Axes, panel: Panel, looks: Mapping[str, tuple[str, str]]) -> dict[str, Any]:
     """Returns what the legend needs."""
     from medprompt_dspy.report.figure import FAINT, PAPER, SOFT
 
@@ -165,7 +165,7 @@ def error_against_coverage(coverages: Sequence[float], errors: Sequence[float]) 
     if not errors:
         raise ValueError("This run has no votes, so there is no coverage to draw.")
 
-    def draw(figure: "Figure") -> None:
+    def draw(figure: Figure) -> None:
         from medprompt_dspy.report.figure import ACCENT
 
         figure.set_figheight(2.4)
@@ -181,7 +181,7 @@ def error_against_coverage(coverages: Sequence[float], errors: Sequence[float]) 
 def accuracies(estimates: Mapping[str, Estimate]) -> Chart:
     """A row for each name, with its accuracy and interval."""
 
-    def draw(figure: "Figure") -> None:
+    def draw(figure: Figure) -> None:
         from medprompt_dspy.report.figure import ACCENT, FAINT
 
         figure.set_figheight(0.34 * len(estimates) + 0.8)
@@ -211,7 +211,7 @@ def _padded(shares: Sequence[float]) -> tuple[float, float]:
     return max(0, min(shares) - room), min(1.005, max(shares) + room)
 
 
-def _share_axis(axis: "Axis", title: str) -> None:
+def _share_axis(axis: Axis, title: str) -> None:
     from matplotlib.ticker import MaxNLocator
 
     axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
@@ -219,7 +219,7 @@ def _share_axis(axis: "Axis", title: str) -> None:
     axis.set_label_text(title)
 
 
-def _cost_axis(axes: "Axes", costs: Sequence[float], inches: float) -> bool:
+def _cost_axis(axes: Axes, costs: Sequence[float], inches: float) -> bool:
     """Returns whether it is logarithmic."""
     from matplotlib.ticker import LogLocator, MaxNLocator
 

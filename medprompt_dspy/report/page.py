@@ -93,7 +93,7 @@ def _around_terms(text: Text) -> list[str]:
 
 
 @cache
-def _template() -> "jinja2.Template":
+def _template() -> jinja2.Template:
     import jinja2
 
     environment = jinja2.Environment(

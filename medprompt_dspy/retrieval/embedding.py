@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import diskcache
 import dspy
@@ -28,7 +28,7 @@ _MULTILINGUAL = "local/sentence-transformers/paraphrase-multilingual-MiniLM-L12-
 _CHUNK = 200
 _loading = threading.Lock()
 
-EmbedderLike: TypeAlias = dspy.Embedder | str | Callable[[list[str]], Any] | None
+type EmbedderLike = dspy.Embedder | str | Callable[[list[str]], Any] | None
 
 
 _load_minilm = cache(MiniLM)

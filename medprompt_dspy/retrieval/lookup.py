@@ -65,7 +65,7 @@ def walk(pool: Pool, query: np.ndarray, k: int, hidden: Iterable[str]) -> Walk:
 class Sent(NamedTuple):
     """The demos that one predictor call carried, nearest last."""
 
-    lookup: "Lookup"
+    lookup: Lookup
     slot: str
     neighbours: list[Neighbour]
 

@@ -163,7 +163,7 @@ class RunFolder(OutputFolder):
         return RECORD.validate_python(unpacked(from_json(line), self._pictures))
 
     @cached_property
-    def _pictures(self) -> "_PictureFiles":
+    def _pictures(self) -> _PictureFiles:
         return _PictureFiles(self)
 
 

@@ -45,7 +45,7 @@ class Forecast:
     def expected(self) -> Usage:
         return self.compile + self.answer
 
-    def __add__(self, other: "Forecast") -> "Forecast":
+    def __add__(self, other: Forecast) -> Forecast:
         return Forecast(**{name: usage + getattr(other, name) for name, usage in vars(self).items()})
 
     def __str__(self) -> str:

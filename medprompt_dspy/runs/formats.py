@@ -38,7 +38,7 @@ def stored_settings(folder: Path) -> dict[str, Any] | None:
     """The contents of `settings.json`, or None if there is none of ours."""
     try:
         stored = json.loads((folder / "settings.json").read_bytes())
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return None
     is_ours = isinstance(stored, dict) and stored.keys() == {"format", "settings"}
     return stored if is_ours and isinstance(stored["settings"], dict) and "data_hash" in stored["settings"] else None

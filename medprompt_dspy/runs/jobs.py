@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import dspy
 
@@ -20,8 +20,6 @@ from medprompt_dspy.support.digests import name_of
 from medprompt_dspy.support.limits import MAX_VOTES, require_count
 from medprompt_dspy.support.programs import find
 from medprompt_dspy.voting.shuffle_vote import ShuffleVote
-
-M = TypeVar("M", bound=dspy.Module)
 
 
 class Answer(NamedTuple):
@@ -80,7 +78,7 @@ class Training(NamedTuple):
     teacher: dspy.BaseLM | None = None
     rationales: str | None = None
 
-    def stocked(self, program: M, trainset: Any, metric: Metric | None = None) -> M:
+    def stocked[M: dspy.Module](self, program: M, trainset: Any, metric: Metric | None = None) -> M:
         """The program with its pools filled from `trainset`. The runner embeds them, and writes the demos it needs."""
         if trainset is None and any(self):
             raise ValueError("teleprompter, teacher and rationales need a trainset.")

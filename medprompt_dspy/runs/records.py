@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import dspy
 from pydantic import TypeAdapter
@@ -28,7 +28,6 @@ from medprompt_dspy.voting.tally import Tally
 if TYPE_CHECKING:
     import pandas as pd
 
-T = TypeVar("T")
 _NEIGHBOURS_COMPARED = 8
 
 
@@ -83,7 +82,7 @@ class Record:
 RECORD = TypeAdapter(Record)
 
 
-def read_lines(file: Path, parse: Callable[[bytes], T]) -> list[T]:
+def read_lines[T](file: Path, parse: Callable[[bytes], T]) -> list[T]:
     """Every whole line of a JSON Lines file, if it is there. A last one that was cut short is passed over."""
     values: list[T] = []
     try:
@@ -155,7 +154,7 @@ def _near_copy(lookup: Lookup, item: Item, leave_one_out: bool) -> str | None:
     return None
 
 
-def records_frame(records: Sequence[Record]) -> "pd.DataFrame":
+def records_frame(records: Sequence[Record]) -> pd.DataFrame:
     import pandas as pd
 
     rows = [_row(record) for record in records]
@@ -191,6 +190,6 @@ def _storable(values: list[Any]) -> list[Any]:
         if len(kinds) <= 1:
             parquet.write_table(pa.table({"values": values}), pa.MockOutputStream())
             return values
-    except (pa.ArrowException, OverflowError):
+    except pa.ArrowException, OverflowError:
         pass
     return [None if value is None else as_text(value) for value in values]

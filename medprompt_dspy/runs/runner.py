@@ -58,7 +58,7 @@ class Finished(NamedTuple):
     spent: Usage
 
 
-def complete(jobs: Sequence[Job], run: Run, *, together: bool = False) -> Generator[Finished, None, None]:
+def complete(jobs: Sequence[Job], run: Run, *, together: bool = False) -> Generator[Finished]:
     """Yield each job as it is finished, while its folder is still locked.
 
     They are answered in turn, so that each can use the replies of those before it, unless they are wanted `together`
@@ -130,7 +130,7 @@ def write_demos(jobs: Sequence[Job], run: Run) -> None:
 
 
 class _Task(NamedTuple):
-    sitting: "_Sitting"
+    sitting: _Sitting
     item: Item
     repeat: int
 
@@ -249,7 +249,7 @@ def _ask(program: dspy.Module, task: _Task) -> Answer:
             "request that the run never made. Its model, prompt or demos have changed, or an earlier release ended "
             "its vote sooner. Choose another folder, which costs nothing for the replies that are in the cache."
         ) from None
-    except (CalibrationError, EmbedderError):
+    except CalibrationError, EmbedderError:
         raise
     except Exception as raised:
         error = raised

@@ -3,7 +3,7 @@
 import warnings
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import dspy
 from pydantic_core import from_json
@@ -24,10 +24,8 @@ from medprompt_dspy.support.text import shorten
 from medprompt_dspy.voting.calibration import Calibration, conditions_of, replayed
 from medprompt_dspy.voting.shuffle_vote import ShuffleVote
 
-M = TypeVar("M", bound=ShuffleVote)
 
-
-def calibrate(
+def calibrate[M: ShuffleVote](
     program: M,
     valset: Any,
     *,

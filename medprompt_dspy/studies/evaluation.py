@@ -209,7 +209,7 @@ class Evaluation(Viewable):
             raise ValueError(f"There is no column {column!r} here.")
         return accuracy_by(self.records, lambda record: as_text(record.fields.get(column)) or "(blank)")
 
-    def compare(self, other: "Evaluation") -> Difference:
+    def compare(self, other: Evaluation) -> Difference:
         """This accuracy minus the other's, by a paired test on the same questions."""
         for run in (self, other):
             if run.errors:
@@ -221,12 +221,12 @@ class Evaluation(Viewable):
             )
         return self.difference_on(ids, other)
 
-    def keyed_alike(self, other: "Evaluation") -> list[str]:
+    def keyed_alike(self, other: Evaluation) -> list[str]:
         """The ids of the questions that both runs hold, with the same key."""
         mine, theirs = ({record.id: record.label for record in run.records} for run in (self, other))
         return [id for id, key in theirs.items() if id in mine and (key == mine[id] or same_value(key, mine[id]))]
 
-    def difference_on(self, ids: Collection[str], other: "Evaluation") -> Difference:
+    def difference_on(self, ids: Collection[str], other: Evaluation) -> Difference:
         """Questions that either run knows to be related count as related."""
         mine, theirs = self.scores(), other.scores()
         clusters = {record.id: record.cluster for record in other.records}
@@ -240,7 +240,7 @@ class Evaluation(Viewable):
             repeats.setdefault(record.id, []).append(record.score)
         return {key: statistics.fmean(scores) for key, scores in repeats.items()}
 
-    def to_pandas(self) -> "pd.DataFrame":
+    def to_pandas(self) -> pd.DataFrame:
         """One row a record, with the question's own columns. Where a name clashes, theirs starts with `data_`."""
         return records_frame(self.records)
 
@@ -312,7 +312,7 @@ class Evaluation(Viewable):
         *,
         chart: Literal["accuracy", "coverage"] = "accuracy",
         width: float = charts.PAPER_WIDTH,
-    ) -> "Figure":
+    ) -> Figure:
         """Draw a chart, which shows in a notebook.
 
         Args:

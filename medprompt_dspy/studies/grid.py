@@ -248,7 +248,11 @@ def _places(out: Path, runs: Sequence[tuple[str, dict[str, Any]]]) -> list[Path]
         stem, method = Path(data).stem.replace(".", "-"), method_of(settings).lower().replace("k=", "k")
         # Only a second kind of Medprompt needs its settings in its name.
         methods = ["medprompt", method] if method.startswith("medprompt") else [method]
-        found.append(out.joinpath(*map(_name_in, levels, _identify(jsonable(settings)), ([stem], [models], methods))))
+        found.append(
+            out.joinpath(
+                *map(_name_in, levels, _identify(jsonable(settings)), ([stem], [models], methods), strict=True)
+            )
+        )
     return found
 
 

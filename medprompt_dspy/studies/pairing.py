@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from medprompt_dspy.errors import RunFolderError
 from medprompt_dspy.metric import correct
@@ -25,8 +25,8 @@ from medprompt_dspy.studies.ablation import Ablation
 from medprompt_dspy.studies.evaluation import Evaluation
 from medprompt_dspy.support.digests import name_of
 
-Source: TypeAlias = Evaluation | Ablation | str | os.PathLike[str]
-Runs: TypeAlias = Source | Mapping[str, Source] | Sequence[Source]
+type Source = Evaluation | Ablation | str | os.PathLike[str]
+type Runs = Source | Mapping[str, Source] | Sequence[Source]
 
 
 class NamedRun(NamedTuple):
@@ -96,7 +96,7 @@ def _joined(*parts: str) -> str:
     return "/".join(filter(None, parts))
 
 
-Baseline: TypeAlias = Evaluation | str | os.PathLike[str]
+type Baseline = Evaluation | str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -163,7 +163,7 @@ class _Entrant:
         names = (self.label, self.method, self.model, model_of(self.result.settings, ()))
         return text in names or self.name.endswith(f"/{text}")
 
-    def shares_test_set(self, other: "_Entrant") -> bool:
+    def shares_test_set(self, other: _Entrant) -> bool:
         mine, theirs = self.result.settings, other.result.settings
         if mine["data_hash"] == theirs["data_hash"]:
             return True

@@ -5,7 +5,7 @@ import tempfile
 import warnings
 from pathlib import Path
 from types import NoneType
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 import dspy
 from pydantic_core import from_json, to_json
@@ -17,12 +17,10 @@ from medprompt_dspy.support.outputs import keep_copy, require_replaceable, write
 from medprompt_dspy.support.pictures import is_picture_field, require_pictures
 from medprompt_dspy.support.state import State, reading_saved_program
 
-M = TypeVar("M")
-P = TypeVar("P", bound=dspy.Module)
 _MAY_HOLD_USERS_WORK = re.compile(rb'"source": ?"(?:edited|user)"|"status": ?"removed"|"tuning": ?\{')
 
 
-def find(program: dspy.Module, kind: type[M]) -> dict[str, M]:
+def find[M](program: dspy.Module, kind: type[M]) -> dict[str, M]:
     """Every module of this kind in `program`, itself included, by the names of DSPy's `named_sub_modules`.
 
     That one also walks each module's history, which takes seconds once a program has been in use.
@@ -41,7 +39,7 @@ def find(program: dspy.Module, kind: type[M]) -> dict[str, M]:
     return {name: part for name, part in parts if isinstance(part, kind)}
 
 
-def copy_of(module: P) -> P:
+def copy_of[P: dspy.Module](module: P) -> P:
     """A deep copy that keeps the callbacks and the very models, both of which DSPy's own loses."""
     if not isinstance(module, dspy.Module):
         raise TypeError(f"Expected a dspy.Module, such as dspy.Predict(...), not {module!r}.")

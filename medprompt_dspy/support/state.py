@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import attrgetter
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -11,7 +11,6 @@ from medprompt_dspy.dspy_compat import Parameter
 from medprompt_dspy.errors import EmbedderError, SavedProgramError
 
 PROGRAM_FORMAT = 3
-T = TypeVar("T")
 
 
 class State(BaseModel, Parameter, validate_assignment=True, arbitrary_types_allowed=True, strict=True):
@@ -56,7 +55,7 @@ class State(BaseModel, Parameter, validate_assignment=True, arbitrary_types_allo
 def reading_saved_program() -> Iterator[None]:
     try:
         yield
-    except (SavedProgramError, EmbedderError):
+    except SavedProgramError, EmbedderError:
         raise
     except KeyError as error:
         raise SavedProgramError(
@@ -76,7 +75,7 @@ def _in_plain_words() -> Iterator[None]:
         raise ValueError(f"{problem['loc'][0]} must {rule}, not {problem['input']!r}.") from None
 
 
-class Setting(Generic[T]):
+class Setting[T]:
     """A module's attribute that is really the one at a dotted path inside it."""
 
     def __init__(self, path: str) -> None:

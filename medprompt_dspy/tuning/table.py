@@ -55,7 +55,7 @@ class Table:
     def __len__(self) -> int:
         return len(self.right)
 
-    def rows(self, questions: Ints) -> "Table":
+    def rows(self, questions: Ints) -> Table:
         voters = {voter: Ballots(*(array[questions] for array in cast)) for voter, cast in self.voters.items()}
         return Table(voters, self.right[questions], self.answers[questions])
 

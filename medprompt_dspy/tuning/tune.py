@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import dspy
 
@@ -36,10 +36,8 @@ from medprompt_dspy.voting.counting import Floats
 from medprompt_dspy.voting.plan import Plan
 from medprompt_dspy.voting.shuffle_vote import ShuffleVote
 
-M = TypeVar("M", bound=ShuffleVote)
 
-
-def tune(
+def tune[M: ShuffleVote](
     program: M,
     valset: Any,
     *,

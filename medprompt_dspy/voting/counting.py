@@ -154,7 +154,7 @@ def _enough(leads: Leads) -> list[int]:
 
 
 def _points(marks: ArrayLike, weights: Sequence[float] | None) -> Ints:
-    shares = np.minimum(marks, 1.0, dtype=float)
+    shares = np.minimum(np.asarray(marks), 1.0, dtype=float)
     if shares.ndim < 2:
         shares = shares.reshape(0, 0)
     if not shares.shape[-1]:

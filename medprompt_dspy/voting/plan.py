@@ -112,7 +112,7 @@ class Plan:
     def repeats(self, voter: Voter) -> bool:
         return self.voters.count(voter) > 1
 
-    def over(self, votes: int) -> "Plan":
+    def over(self, votes: int) -> Plan:
         """Cut short, or gone through again, to have this many ballots. A lead holds only the first time through."""
 
         def in_turn(values: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -157,7 +157,7 @@ class Models(tuple[dspy.BaseLM, ...]):
     def dump(self) -> list[dict[str, str]]:
         return [{"name": lm.model, "settings": digest(describe_model(lm), describe_server(lm))[:8]} for lm in self]
 
-    def matching(self, saved: list[dict[str, str]]) -> "Models":
+    def matching(self, saved: list[dict[str, str]]) -> Models:
         """The caller's models for the saved names. Models that share a name are told apart by their settings."""
         own, chosen = self.dump(), []
         names = [Counter(entry["name"] for entry in side) for side in (own, saved)]

@@ -164,7 +164,7 @@ class ShuffleVote(Wrapper):
         return self.voting.plan(self.modules)
 
     @property
-    def tuning(self) -> "mp.Tuning | None":
+    def tuning(self) -> mp.Tuning | None:
         """What `mp.tune` tried and chose. None if the program wasn't tuned, or has been changed since."""
         saved = self.voting.tuning
         # Its type shows charts, so it lives in a higher layer, which loads only now.
