@@ -3,7 +3,8 @@
 import click
 
 from medprompt_dspy.cli.compare import compare
-from medprompt_dspy.cli.programs import ask, compile_pool, demo
+from medprompt_dspy.cli.demo import demo
+from medprompt_dspy.cli.programs import ask, compile_pool
 from medprompt_dspy.cli.studies import ablate, evaluate, tune
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import dspy
 
-from medprompt_dspy.answers.options import Lettered
+from medprompt_dspy.answers.options import POSITIONS, Lettered
 from medprompt_dspy.report.text import csv_bytes
 from medprompt_dspy.report.wording import counted
 from medprompt_dspy.support.digests import jsonable
@@ -16,6 +16,7 @@ from medprompt_dspy.voting.ballot import Ballot
 
 _RESULTS = ("answer", "choice", "votes", "agreement", "confidence", "abstained", "reasoning", "error")
 _ALWAYS_WRITTEN = ("answer", "votes", "agreement", "error")
+_MOST_PROBABILITIES = 5
 _MARKS = ("forced", "asked", "truncated")
 
 
@@ -51,7 +52,7 @@ def totals(votes: Mapping[Any, float]) -> str:
     return ", ".join(f"{_value(answer, 40)}: {round(total, 2):g}" for answer, total in votes.items())
 
 
-def readable(prediction: Any, *, details: bool) -> str:
+def readable(prediction: Any, options: Sequence[str] | None = None, *, details: bool) -> str:
     lines = []
     if details:
         if prediction.demos:
@@ -59,7 +60,8 @@ def readable(prediction: Any, *, details: bool) -> str:
         lines += [f"  {demo.similarity:.2f}  {shorten(demo.question, 90)}" for demo in prediction.demos]
         order = "the order shown, in your letters; " if "choice" in prediction else ""
         lines.append(f"Ballots ({order}the vote; who cast it; the reply):")
-        lines += [line for number, ballot in enumerate(prediction.ballots, 1) for line in _ballot(number, ballot)]
+        for number, ballot in enumerate(prediction.ballots, 1):
+            lines += _ballot(number, ballot, options or ())
     elif prediction.get("reasoning"):
         # Indented, so that no line of the model's can pass for ours.
         lines += [textwrap.indent(prediction.reasoning, "  "), ""]
@@ -77,17 +79,23 @@ def readable(prediction: Any, *, details: bool) -> str:
     return "\n".join([*lines, f"Answer: {_answer(prediction)}", f"Votes:  {'; '.join(notes)}"])
 
 
-def _ballot(number: int, ballot: Ballot) -> list[str]:
-    vote = "spoiled" if ballot.spoiled else f"votes {_value(ballot.vote, 40)}"
+def _ballot(number: int, ballot: Ballot, options: Sequence[str]) -> list[str]:
+    def named(vote: Any) -> str:
+        """The reply has letters of its own, so a vote's letter would seem to contradict it."""
+        if not (options and ballot.order):
+            return _value(vote, 40)
+        letters = vote if isinstance(vote, list) else [vote]
+        return ", ".join(f'"{shorten(options[POSITIONS[letter]], 40)}"' for letter in letters)
+
+    vote = "spoiled" if ballot.spoiled else f"votes {named(ballot.vote)}"
     vote += "".join(f" ({mark})" for mark in _MARKS if getattr(ballot, mark))
     voter = ballot.model or ""
     if ballot.weight != 1:
         voter += f", weight {ballot.weight:g}"
     lines = [f"  {number}. " + "  ".join(filter(None, [ballot.shown, vote, voter, shorten(ballot.reply, 70)]))]
     if ballot.probabilities:
-        lines.append(
-            "     " + ", ".join(f"{letter} {share:.0%}" for letter, share in sorted(ballot.probabilities.items()))
-        )
+        likeliest = sorted(ballot.probabilities.items(), key=lambda pair: -pair[1])[:_MOST_PROBABILITIES]
+        lines.append("     " + ", ".join(f"{named(answer)} {share:.0%}" for answer, share in likeliest))
     return lines
 
 

@@ -116,5 +116,5 @@ def test_an_error_is_the_last_word_where_processes_are_not_forked(server, monkey
 def test_a_models_own_server_gets_no_key_and_the_asked_mark_shows(cli, server):
     server.model = lambda call: knows(call) if call.follows_up else "Hard to say."
     line = (*ASK, "--k", 0, "--model", f"lm_studio/mine,api-base={server.url}", "--details")
-    assert "votes B (asked)" in cli(*line, connect=False).stdout
+    assert f'votes "{ASK[-1]}" (asked)' in cli(*line, connect=False).stdout
     assert server.calls[0].body["model"] == "mine" and KEY not in str(server.calls[0].headers)
