@@ -8,6 +8,7 @@ import dspy
 import medprompt_dspy as mp
 from evals import recorded
 
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SUBJECTS = ("anatomy", "clinical_knowledge", "medical_genetics", "college_biology")
 # Those with the most ballots come first, so that the others find their replies stored.
 METHODS = {
@@ -24,13 +25,17 @@ def short(examples: list[dspy.Example]) -> list[dspy.Example]:
     return [each for each in examples if len(each.question) < 250 and sum(map(len, each.options)) < 130]
 
 
+def short_questions(data_dir: Path) -> list[dspy.Example]:
+    return short([each for name in SUBJECTS for each in mp.load_questions(f"mmlu_{name}", data_dir=data_dir)])
+
+
 @click.command(help=__doc__)
 @recorded.data_dir
-@click.option("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+@click.option("--model", default=SMALL_MODEL)
 @click.option("--out", type=Path, default="runs/short-questions")
 def main(data_dir: Path, model: str, out: Path) -> None:
     dspy.configure(lm=mp.local_lm(model, dtype="bfloat16"))
-    test = short([each for name in SUBJECTS for each in mp.load_questions(f"mmlu_{name}", data_dir=data_dir)])
+    test = short_questions(data_dir)
     train = short(mp.load_questions("medmcqa", split="train", data_dir=data_dir))
     pool = mp.BootstrapVerifiedCoT().compile(mp.Medprompt(reasoning=False), trainset=train).pool
     results = {}

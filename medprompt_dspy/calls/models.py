@@ -40,6 +40,7 @@ class Route(NamedTuple):
     endpoint: str | None  # None for the provider's own.
     api_key: Any = None
     is_custom: bool = False  # An engine in this process answers.
+    is_local: bool = False  # That engine is `local_lm`'s.
 
     @property
     def speaks_openai(self) -> bool:
@@ -69,7 +70,8 @@ class Route(NamedTuple):
 def route_of(lm: dspy.BaseLM, options: dict[str, Any] | None = None) -> Route:
     if not isinstance(lm.engine, str):
         engine = lm.engine or lm.async_engine
-        return Route(lm.model, None, lm.model, getattr(engine, "identity", None) or name_of(engine), is_custom=True)
+        identity = getattr(engine, "identity", None) or name_of(engine)
+        return Route(lm.model, None, lm.model, identity, is_custom=True, is_local=is_local(lm))
     with error_boundary(lm.model):
         backend = select_backend(lm, options)
     endpoint = backend.clients.get("api_base") or backend.clients.get("base_url")

@@ -107,13 +107,14 @@ class Run:
         self.require_running()
 
     def admit(self, route: Route, request: lm15.Request) -> Claim:
-        """Wait for a free slot, and hold what the call may cost."""
-        self._slots.acquire()
+        """Wait for a free slot, and hold what the call may cost. A local model is fastest with all calls at once."""
+        if not route.is_local:
+            self._slots.acquire()
         try:
             claim = self.budget.hold(route, request)
         except (BudgetExceededError, ValueError) as error:
             self.stop(error)
-            self._slots.release()
+            self._free_slot(route)
             raise _Halted from None
         if self.stopped_by:
             self.release(claim, None)
@@ -122,7 +123,11 @@ class Run:
 
     def release(self, claim: Claim, usage: Usage | None, *, timed_out: bool = False) -> None:
         self.budget.release(claim, usage, timed_out=timed_out)
-        self._slots.release()
+        self._free_slot(claim.route)
+
+    def _free_slot(self, route: Route) -> None:
+        if not route.is_local:
+            self._slots.release()
 
     def note_reading(self, replies: list[Reply], *, readable: bool) -> None:
         """Stop a run whose replies never hold an answer."""

@@ -14,11 +14,13 @@ from dspy import lm15
 from medprompt_dspy.answers.reading import read_answer, read_answers
 from medprompt_dspy.calls.context import ROLLOUT
 from medprompt_dspy.calls.models import effort_in, lacks_effort
-from medprompt_dspy.local.loading import LOADING, folder_revision, require_extra
+from medprompt_dspy.local.loading import LOADING, folder_revision, knows_of_thinking, require_extra
 from medprompt_dspy.support.digests import digest
 
 if TYPE_CHECKING:
-    from medprompt_dspy.local.decoding import Decoder, Written
+    from medprompt_dspy.local.decoding import Written
+    from medprompt_dspy.local.model import LocalModel
+    from medprompt_dspy.local.scheduler import Steps
     from medprompt_dspy.local.template import ChatTemplate
 
 _DEFAULT_MAX_TOKENS = 256
@@ -33,12 +35,13 @@ def local_lm(
     temperature: float = 0.0,
     max_tokens: int = _DEFAULT_MAX_TOKENS,
     dtype: str | None = None,
+    device: str | None = None,
     **lm_options: Any,
 ) -> dspy.LM:
     """A `dspy.LM` that runs a Hugging Face chat model here, on a GPU if there is one. It loads on first use.
 
-    It remembers up to 16,000 tokens or 4 GiB of shared prefixes, so use fewer threads if the prompts under way add up
-    to more. A direct ballot is `forced` if the valid letters hold under half of the probability.
+    Replies are written together, and prompts share what they have in common, as far as the free memory allows.
+    A direct ballot is `forced` if the valid letters hold under half of the probability.
 
     Args:
         name: A name on the hub, or a folder.
@@ -46,8 +49,9 @@ def local_lm(
             letters. Such ballots are marked `forced`.
         temperature: Zero decodes greedily.
         max_tokens: The longest reply.
-        dtype: By default the model's own on a GPU, and float32 on a CPU, where rounding then doesn't make replies
-            depend on which requests were read before or decoded together.
+        dtype: By default the model's own on a GPU, bfloat16 on a processor that has it, and otherwise float32. In 16
+            bits, rounding can make a reply depend on which others were written with it.
+        device: Such as "cpu", "cuda:1" or "mps".
         **lm_options: Passed to `dspy.LM`, such as `cache`, `top_p`, `top_k`, `seed`, `stop` or `logprobs`.
             A `reasoning_effort` of "none" turns the chat template's `enable_thinking` off, and any other turns it on.
 
@@ -55,14 +59,14 @@ def local_lm(
         >>> dspy.configure(lm=mp.local_lm("HuggingFaceTB/SmolLM2-135M-Instruct", force_answer=True))
     """
     require_extra("torch", "transformers")
-    engine = LocalEngine(name, force_answer, dtype)
+    engine = LocalEngine(name, force_answer, dtype, device)
     options = {"temperature": temperature, "max_tokens": max_tokens, "num_retries": 0, **lm_options}
     return dspy.LM(f"local/{name}", engine=engine, async_engine=AsyncLocalEngine(engine), **options)
 
 
 def unload_models() -> None:
     """Free the memory of every chat model. One that is used again loads again."""
-    _decoder.cache_clear()
+    _model.cache_clear()
     gc.collect()
 
 
@@ -76,13 +80,16 @@ class LocalEngine:
 
     runs_in_process = True
 
-    def __init__(self, name: str, force_answer: bool, dtype: str | None) -> None:
-        self.name, self.force_answer, self.dtype = name, force_answer, dtype
+    def __init__(self, name: str, force_answer: bool, dtype: str | None, device: str | None) -> None:
+        self.name, self.force_answer, self.dtype, self.device = name, force_answer, dtype, device
         self.revision = folder_revision(name)
         self.settings = {"force_answer": force_answer, "dtype": dtype}
         if self.revision:
             self.settings["weights"] = self.revision
-        self.identity = digest(dtype, self.revision or _ON_THE_HUB)
+
+    @property
+    def identity(self) -> str:
+        return _identity(self.name, self.dtype, self.revision)
 
     @property
     def template(self) -> ChatTemplate:
@@ -92,17 +99,17 @@ class LocalEngine:
     def complete(self, request: lm15.Request) -> lm15.Response:
         config, chat = request.config, _chat(request)
         with LOADING:
-            decoder = _decoder(self.name, self.dtype, self.revision)
-        model, effort = decoder.model, effort_in(config)
-        is_direct = "direct" in (config.extensions or {})
-        if effort and effort not in model.template.efforts:
-            raise lacks_effort(self.name, effort, model.template.efforts)
+            model = _model(self.name, self.dtype, self.device, self.revision)
+        effort, is_direct = effort_in(config), "direct" in (config.extensions or {})
+        model.template.require_effort(effort)
         if effort == "none" and model.thinks(effort):
             raise lacks_effort(self.name, effort, [])
         if effort is None and is_direct and "none" in model.template.efforts:
             effort = "none"
         prompt = model.encode(chat, effort)
-        reply = _reply(decoder, prompt, config, effort, _seed(chat) if config.seed is None else config.seed)
+        seed = _seed(chat) if config.seed is None else config.seed
+        only_scores = is_direct and not model.thinks(effort)
+        reply, reused = model.scheduler.run(_reply(model, prompt, config, effort, seed, only_scores=only_scores))
         scored = config.logprobs is not None or is_direct
         text = reply.text if reply.text.strip() else "(no reply)"
         return lm15.Response(
@@ -110,7 +117,9 @@ class LocalEngine:
             model=request.model,
             message=lm15.Message.assistant(text),
             finish_reason="length" if reply.truncated else "stop",
-            usage=lm15.Usage(input_tokens=len(prompt), output_tokens=reply.tokens, cache_read_tokens=reply.reused),
+            usage=lm15.Usage(
+                input_tokens=len(prompt), output_tokens=reply.tokens, cache_read_tokens=min(reused, len(prompt))
+            ),
             logprobs=reply.logprobs if scored else None,
             logprobs_complete=not scored or "".join(logprob.token for logprob in reply.logprobs) == text,
             provider_data={"forced": reply.forced},
@@ -134,12 +143,20 @@ class AsyncLocalEngine:
 
 
 @cache
-def _decoder(name: str, dtype: str | None, revision: str | None) -> Decoder:
-    from medprompt_dspy.local.decoding import Decoder
+def _identity(name: str, dtype: str | None, revision: str | None) -> str:
+    """What stored replies know the model by. Those of a thinking model, from before its switch was used, are void."""
+    with _loading(name):
+        switched = ["switched"] if knows_of_thinking(name) else []
+    return digest(dtype, revision or _ON_THE_HUB, *switched)
+
+
+@cache
+def _model(name: str, dtype: str | None, device: str | None, revision: str | None) -> LocalModel:
     from medprompt_dspy.local.model import LocalModel
 
+    template = _template(name, revision)
     with _loading(name):
-        return Decoder(LocalModel(name, dtype))
+        return LocalModel(template, dtype, device)
 
 
 @cache
@@ -181,31 +198,32 @@ def _seed(chat: list[dict[str, str]]) -> int:
     return int(digest(chat, rollout)[:8], 16) if rollout else secrets.randbits(32)
 
 
-def _reply(decoder: Decoder, prompt: list[int], config: lm15.Config, effort: str | None, seed: int) -> Written:
+def _reply(
+    model: LocalModel, prompt: list[int], config: lm15.Config, effort: str | None, seed: int, *, only_scores: bool
+) -> Steps[Written]:
     # These import PyTorch, which takes seconds that a run from stored replies shouldn't spend.
-    from medprompt_dspy.local.decoding import Sampler, direct_after_thought, direct_reply, with_forced_answer
+    from medprompt_dspy.local.decoding import Sampler, direct_after_thought, direct_reply, with_forced_answer, write
 
-    model, sampler = decoder.model, Sampler(config, seed)
+    sampler = Sampler(config, seed)
     asked: dict[str, Any] = config.extensions or {}
-    only_scores = "direct" in asked and not model.thinks(effort)
     max_tokens = _DIRECT_TOKENS if only_scores else config.max_tokens or _DEFAULT_MAX_TOKENS
     if len(prompt) + max_tokens > model.context_length:
         raise lm15.ContextLengthError(
             f"{len(prompt):,} prompt tokens and {max_tokens:,} for the reply exceed {model.context_length:,}."
         )
     if only_scores:
-        return direct_reply(model, prompt, asked["direct"]["letters"], sampler)
-    reply = decoder.write(prompt, max_tokens, sampler, config.logprobs)
+        return (yield from direct_reply(model, prompt, asked["direct"]["letters"], sampler))
+    reply = yield from write(model, prompt, max_tokens, sampler, config.logprobs)
     for stop in config.stop:
         reply = reply.before(stop)
     opening = model.template.opening(effort)
     closed = reply.with_thought_closed(opening)
     if "direct" in asked:
-        reply = direct_after_thought(model, prompt, closed, asked["direct"]["letters"], sampler)
+        reply = yield from direct_after_thought(model, prompt, closed, asked["direct"]["letters"], sampler)
     elif force := asked.get("force_answer"):
         options, several = force["options"], force.get("several", False)
         read = read_answers if several else read_answer
         if read(opening + reply.text, options, truncated=reply.truncated, question=force.get("question", "")) is None:
-            reply = with_forced_answer(model, prompt, closed, len(options), several=several)
+            reply = yield from with_forced_answer(model, prompt, closed, len(options), several=several)
     # Without the template's marker, a thought that was cut off would be read as the reply.
     return reply.after(opening)

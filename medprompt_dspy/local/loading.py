@@ -1,4 +1,4 @@
-"""What chat models and sentence models both need in order to load."""
+"""Finding a model's files and loading them. Nothing here imports PyTorch until it has to."""
 
 import importlib.util
 import threading
@@ -7,8 +7,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from medprompt_dspy.support.digests import digest
 
+THOUGHT_MARKERS = {
+    "<think>": "</think>",
+    "<thinking>": "</thinking>",
+    "<thought>": "</thought>",
+    "<seed:think>": "</seed:think>",
+    "[THINK]": "[/THINK]",
+    "◁think▷": "◁/think▷",
+    "<unused94>": "<unused95>",
+    "<|channel>thought": "<channel|>",
+    "<|channel|>analysis<|message|>": "<|end|><|start|>assistant<|channel|>final<|message|>",
+}
+WEIGHTS = "model*.safetensors"
+_SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.txt")
 LOADING = threading.Lock()
 """Held while a model loads, as `transformers` changes PyTorch's global settings meanwhile."""
 
@@ -35,6 +50,37 @@ def quiet_loading() -> Iterator[None]:
         yield
     finally:
         transformers.logging.set_tqdm_hook(hosts_hook)
+
+
+class _NoBar(tqdm):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": True})
+
+
+def folder_of(name: str, *more_files: str) -> str:
+    """A chat model's folder, with its small files and `more_files` downloaded."""
+    if Path(name).is_dir():
+        return name
+    from huggingface_hub import snapshot_download
+
+    files, bar = [*_SMALL_FILES, *more_files], None if more_files else _NoBar
+    return snapshot_download(name, allow_patterns=files, ignore_patterns="*/*", tqdm_class=bar)
+
+
+def bytes_to_download(name: str) -> int:
+    """The size of a chat model's weights, or zero if they are here."""
+    from huggingface_hub import snapshot_download
+
+    if any(Path(folder_of(name)).glob(WEIGHTS)):
+        return 0
+    return sum(file.file_size or 0 for file in snapshot_download(name, allow_patterns=WEIGHTS, dry_run=True))
+
+
+def knows_of_thinking(name: str) -> bool:
+    """Whether a chat model's template or special tokens have a marker of thinking."""
+    files = (Path(folder_of(name), file) for file in ("chat_template.jinja", "tokenizer_config.json"))
+    text = "".join(file.read_text(encoding="utf-8") for file in files if file.exists())
+    return any(word in text for word in (*THOUGHT_MARKERS, "enable_thinking", "reasoning_effort"))
 
 
 def folder_revision(name: str) -> str | None:

@@ -2,34 +2,15 @@
 
 import re
 from functools import cache, cached_property
-from pathlib import Path
 from typing import Any
 
 import transformers
-from huggingface_hub import snapshot_download
 from jinja2 import TemplateError
 
 from medprompt_dspy.calls.models import EFFORTS, lacks_effort
+from medprompt_dspy.local.loading import THOUGHT_MARKERS, folder_of
 
-THOUGHT_MARKERS = {
-    "<think>": "</think>",
-    "<thinking>": "</thinking>",
-    "<thought>": "</thought>",
-    "<seed:think>": "</seed:think>",
-    "[THINK]": "[/THINK]",
-    "◁think▷": "◁/think▷",
-    "<unused94>": "<unused95>",
-    "<|channel>thought": "<channel|>",
-    "<|channel|>analysis<|message|>": "<|end|><|start|>assistant<|channel|>final<|message|>",
-}
 TRIAL_CHAT = [{"role": "user", "content": "Which is larger, 17 times 23 or 400?"}]
-_FILES = ("*.json", "*.jinja", "*.model", "*.txt")
-
-
-def folder_of(name: str, *more_files: str) -> str:
-    if Path(name).is_dir():
-        return name
-    return snapshot_download(name, allow_patterns=[*_FILES, *more_files], ignore_patterns="*/*")
 
 
 def missing_closer(text: str) -> str | None:

@@ -8,8 +8,8 @@ from dspy import lm15
 import medprompt_dspy as mp
 from medprompt_dspy.answers.reading import split_thinking
 from medprompt_dspy.cli.models import Choice
-from medprompt_dspy.local.model import LocalModel
-from medprompt_dspy.local.template import THOUGHT_MARKERS, TRIAL_CHAT, ChatTemplate
+from medprompt_dspy.local.loading import THOUGHT_MARKERS
+from medprompt_dspy.local.template import TRIAL_CHAT, ChatTemplate
 from tests.local.test_engine import OPTIONS, TEMPLATE, Small, close, direct, scores
 from tests.simulated import bank, medprompt
 
@@ -89,7 +89,7 @@ def test_a_model_that_opens_its_own_thought_with_a_special_token(tmp_path):
     small.network.save_pretrained(small.folder)
     small.tokenizer.save_pretrained(small.folder)
     assert small.ask(trial, max_tokens=1, extensions=direct(4)).text.startswith("<think>\n</think>\n\n[")
-    assert LocalModel(small.folder, None).decode([small.tokenizer.eos_token_id]) == ""
+    assert small.loaded().decode([small.tokenizer.eos_token_id]) == ""
     with pytest.raises(dspy.LMUnsupportedFeatureError, match="can't stop thinking"):
         mp.local_lm(small.folder, reasoning_effort="none")("Pick.")
 
