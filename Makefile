@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test lint
 
 demo: $(VENV)/local.installed
-	$(BIN)/medprompt demo
+	$(BIN)/medprompt demo $(ARGS)
 
 test: $(VENV)/dev.installed
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(ARGS)

@@ -24,8 +24,9 @@ from dspy import lm15
 import medprompt_dspy as mp
 from evals import recorded
 from medprompt_dspy.calls.prices import message_text
+from medprompt_dspy.local.precision import has_bfloat16
 
-MODEL, MAX_TOKENS, DEMOS, ORDERS = "HuggingFaceTB/SmolLM2-135M-Instruct", 64, 5, 5
+MAX_TOKENS, DEMOS, ORDERS = 64, 5, 5
 
 Ballots = list[lm15.Request]
 
@@ -41,7 +42,7 @@ def ballots(data_dir: Path, benchmark: str, count: int, config: lm15.Config, *, 
         # The end of a demo's question stands in for its rationale, which spares compiling and draws long replies.
         shown = [demo.copy(reasoning=demo.question[-300:]) for demo in demos]
         prompt = mp.PlainAdapter().format(signature, shown, inputs)
-        return lm15.Request(model=f"local/{MODEL}", system=prompt.system, messages=prompt.messages, config=config)
+        return lm15.Request(model="local", system=prompt.system, messages=prompt.messages, config=config)
 
     groups = (drawn[start : start + DEMOS + 1] for start in range(0, len(drawn), DEMOS + 1))
     return [[request(question, demos) for _ in range(ORDERS)] for question, *demos in groups]
@@ -50,9 +51,11 @@ def ballots(data_dir: Path, benchmark: str, count: int, config: lm15.Config, *, 
 class Transformers:
     """The same model, run by the library alone."""
 
-    def __init__(self) -> None:
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
+    def __init__(self, model: str) -> None:
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+            model, dtype="bfloat16" if has_bfloat16() else "float32"
+        )
 
     def tokens(self, request: lm15.Request, opening: str = "") -> list[int]:
         chat = [{"role": "system", "content": request.system}]
@@ -65,7 +68,7 @@ class Transformers:
         letters = self.tokenizer.convert_tokens_to_ids(list("ABCD"))
         prompts = (torch.tensor([self.tokens(request, "[")]) for request in requests)
         outputs = (self.model(prompt, use_cache=False, logits_to_keep=1) for prompt in prompts)
-        return [output.logits[0, -1].softmax(-1)[letters].tolist() for output in outputs]
+        return [output.logits[0, -1].float().softmax(-1)[letters].tolist() for output in outputs]
 
     def generate(self, requests: Ballots) -> list[str]:
         replies = []
@@ -115,28 +118,33 @@ def race(contestants: dict[str, Callable[[Ballots], list[Any]]], questions: list
 
 
 @click.group(help=__doc__)
-def main() -> None:
+@click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+@click.pass_context
+def main(context: click.Context, model: str) -> None:
+    context.obj = model
     transformers.logging.disable_progress_bar()
     logging.getLogger("dspy").setLevel(logging.ERROR)  # It warns of every reply that reaches the limit.
 
 
-@main.command(help="Replies of up to 64 tokens to MedQA questions.")
+@main.command(help="Replies of up to 64 tokens to questions.")
 @recorded.data_dir
 @click.option("--questions", default=3)
 @click.option("--page-size", default=32, help="Of continuous batching, which shares only whole pages.")
 @click.option("--generate", is_flag=True, help="Also time five plain generate calls, which takes longest.")
-def decoding(data_dir: Path, questions: int, page_size: int, generate: bool) -> None:
-    asked = ballots(data_dir, "medqa", questions + 1, lm15.Config(max_tokens=MAX_TOKENS), reasoning=True)
-    lm, paged = mp.local_lm(MODEL, cache=False), Transformers()
+@click.option("--benchmark", default="medqa")
+@click.pass_obj
+def decoding(model: str, data_dir: Path, benchmark: str, questions: int, page_size: int, generate: bool) -> None:
+    asked = ballots(data_dir, benchmark, questions + 1, lm15.Config(max_tokens=MAX_TOKENS), reasoning=True)
+    lm, paged = mp.local_lm(model, cache=False), Transformers(model)
     settings = transformers.ContinuousBatchingConfig(
         page_size=page_size, num_blocks=16_384 // page_size, max_batch_tokens=2_048, allow_block_sharing=True
     )
     greedy = transformers.GenerationConfig(do_sample=False, eos_token_id=paged.tokenizer.eos_token_id)
     with paged.model.continuous_batching_context_manager(greedy, continuous_batching_config=settings) as manager:
         contestants = {
-            **({"five generate calls": Transformers().generate} if generate else {}),
+            **({"five generate calls": Transformers(model).generate} if generate else {}),
             "continuous batching": partial(paged.batch_continuously, manager),
-            "local_lm": partial(at_once, lambda request: lm(request).text),
+            "local_lm": partial(at_once, lambda request: lm(replace(request, model=lm.model)).text),
         }
         replies = race(contestants, asked)
     same = [len(set(each)) == 1 for each in zip(*replies.values(), strict=True)]
@@ -150,20 +158,15 @@ def decoding(data_dir: Path, questions: int, page_size: int, generate: bool) -> 
 @recorded.data_dir
 @click.option("--questions", default=5)
 @click.option("--benchmark", "benchmarks", multiple=True, default=["medmcqa", "medqa"], help="With four options.")
-def direct(data_dir: Path, questions: int, benchmarks: tuple[str, ...]) -> None:
+@click.pass_obj
+def direct(model: str, data_dir: Path, questions: int, benchmarks: tuple[str, ...]) -> None:
     def probabilities(lm: dspy.LM, request: lm15.Request) -> list[float]:
-        return [math.exp(each.logprob) for each in sorted(lm(request).logprobs[1].top, key=lambda each: each.token)]
+        letters = lm(replace(request, model=lm.model)).logprobs[1].top
+        return [math.exp(each.logprob) for each in sorted(letters, key=lambda each: each.token)]
 
-    # Two spellings of one precision load two models, so that neither finds prefixes left by the other.
-    first, second = (
-        partial(probabilities, mp.local_lm(MODEL, dtype=each, cache=False)) for each in ("float32", "float")
-    )
-    plain, config = Transformers(), lm15.Config(extensions={"direct": {"letters": 4}})
-    contestants = {
-        "five forward passes": plain.forward,
-        "local_lm, at once": partial(at_once, first),
-        "local_lm, in turn": lambda requests: list(map(second, requests)),
-    }
+    ours = partial(probabilities, mp.local_lm(model, cache=False))
+    plain, config = Transformers(model), lm15.Config(extensions={"direct": {"letters": 4}})
+    contestants = {"five forward passes": plain.forward, "local_lm": partial(at_once, ours)}
     for benchmark in benchmarks:
         asked = ballots(data_dir, benchmark, questions + 1, config, reasoning=False)
         print(f"{benchmark}, {sum(len(plain.tokens(each[0])) for each in asked[1:]) / questions:.0f} tokens a prompt")

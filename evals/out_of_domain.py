@@ -8,9 +8,9 @@ from medprompt_dspy.questions.benchmarks import OTHER_SUBJECTS
 
 
 @paper.script
-def main(out: Path, **run: Any) -> None:
+def main(out: Path, embedder: Any, **run: Any) -> None:
     """Zero-shot against Medprompt on six MMLU subjects outside medicine."""
-    paper.table(paper.program(), OTHER_SUBJECTS, zero_shot=True, out=out / "out-of-domain", **run)
+    paper.table(paper.program(embedder), OTHER_SUBJECTS, zero_shot=True, out=out / "out-of-domain", **run)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Real models' recorded votes, for replay. None of them is a Medprompt run."""
 
+import csv
 import json
 import random
 from pathlib import Path
@@ -20,6 +21,11 @@ data_dir = click.option("--data-dir", type=Path, required=True, help="Laid out a
 def read(folder: Path, name: str) -> list[dict[str, Any]]:
     with (folder / "recorded" / f"{name}.jsonl").open(encoding="utf-8") as file:
         return [json.loads(line) for line in file]
+
+
+def read_csv(file: Path) -> list[dict[str, str]]:
+    with file.open(newline="", encoding="utf-8") as lines:
+        return list(csv.DictReader(lines))
 
 
 def read_prices(folder: Path) -> dict[str, dict[str, float]]:

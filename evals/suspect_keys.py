@@ -1,6 +1,6 @@
-"""How well the list of suspect keys finds keys that were made wrong on purpose.
+"""How well the list of suspect keys finds MMLU's real wrong keys, as MMLU-Redux's annotators judged them.
 
-A replay of ten models' recorded zero-shot answers, one vote each. Keys that were already wrong count as false alarms.
+A replay of 14 models' recorded zero-shot answers, one vote each.
 """
 
 import random
@@ -18,63 +18,53 @@ from medprompt_dspy.runs.records import Record
 from medprompt_dspy.studies.suspects import suspects_in
 from medprompt_dspy.voting.ballot import Ballot
 
-SETS = ("medqa", "medmcqa", "mmlu")
-CORRUPTED = 0.03
+PANELS = (1, 3, 5)
 
 
-def corrupt(rows: list[dict[str, Any]], rng: random.Random) -> dict[int, str]:
-    """Another option's letter for some rows, by their place."""
-    places = rng.sample(range(len(rows)), round(CORRUPTED * len(rows)))
-    return {
-        at: rng.choice([each for each in LETTERS[: rows[at]["options"]] if each != rows[at]["gold"]]) for at in places
-    }
-
-
-def records_of(rows: list[dict[str, Any]], model: str, wrong: dict[int, str]) -> list[Record]:
+def records_of(rows: list[dict[str, Any]], model: int) -> list[Record]:
     records = []
     for place, row in enumerate(rows):
-        key, vote = wrong.get(place, row["gold"]), row["models"][model]["vote"]
-        ballot = Ballot(order=None, reply="", vote=vote, spoiled=vote is None, model=model)
+        key, vote = row["gold"], row["votes"][model]
+        ballot = Ballot(order=None, reply="", vote=vote, spoiled=vote is None, model=str(model))
         inputs = {"options": LETTERS[: row["options"]]}
         records.append(Record(str(place), 0, inputs, key, vote, float(vote == key), ballots=[ballot], row=place))
     return records
 
 
-def measure(runs: dict[str, list[Record]], wrong: dict[int, str]) -> dict[str, float]:
-    hits = [suspect.row in wrong for suspect in suspects_in(runs)]
+def measure(rows: list[dict[str, Any]], models: list[int]) -> dict[str, float]:
+    """The top is as many questions as have a wrong key."""
+    wrong = sum(row["verdict"] == "wrong_groundtruth" for row in rows)
+    suspects = suspects_in({str(model): records_of(rows, model) for model in models})
+    verdicts = [rows[suspect.row]["verdict"] for suspect in suspects]
     return {
-        "corrupted": len(wrong),
-        "in top 10": sum(hits[:10]),
-        "in top 20": sum(hits[:20]),
-        "in top <corrupted>": sum(hits[: len(wrong)]),
-        "listed": len(hits),
-        "in whole list": sum(hits),
+        "wrong keys": wrong,
+        "in top 20": verdicts[:20].count("wrong_groundtruth"),
+        "in the top": verdicts[:wrong].count("wrong_groundtruth"),
+        "any fault in the top": sum(verdict != "ok" for verdict in verdicts[:wrong]),
+        "listed": len(verdicts),
+        "in whole list": verdicts.count("wrong_groundtruth"),
     }
 
 
-def replay(rows: list[dict[str, Any]], seeds: int) -> dict[str, dict[str, float]]:
-    """Mean counts for each model alone, and for all together."""
-    trials = defaultdict(list)
+def replay(rows: list[dict[str, Any]], seeds: int) -> dict[int, dict[str, float]]:
+    """Mean counts by the number of models, which are drawn at random."""
+    trials, models = defaultdict(list), len(rows[0]["votes"])
     for seed in range(seeds):
         rng = random.Random(seed)
         # Ties keep the file's order, which must not decide the result.
         shuffled = rng.sample(rows, len(rows))
-        wrong = corrupt(shuffled, rng)
-        runs = {model: records_of(shuffled, model, wrong) for model in rows[0]["models"]}
-        for model, records in runs.items():
-            trials[model].append(measure({model: records}, wrong))
-        trials["all together"].append(measure(runs, wrong))
-    return {who: {name: fmean(each[name] for each in found) for name in found[0]} for who, found in trials.items()}
+        for size in (*(size for size in PANELS if size < models), models):
+            trials[size].append(measure(shuffled, rng.sample(range(models), size)))
+    return {size: {name: fmean(each[name] for each in found) for name in found[0]} for size, found in trials.items()}
 
 
 @click.command(help=__doc__)
 @data_dir
-@click.option("--seeds", default=20, show_default=True)
+@click.option("--seeds", default=10, show_default=True)
 def main(data_dir: Path, seeds: int) -> None:
-    for name in SETS:
-        rows = read(data_dir, f"priced_{name}")
-        print(f"\n{name}: a replay of {len(rows):,} questions, averaged over {seeds} seeds")
-        print(pd.DataFrame(replay(rows, seeds)).T.round(1).to_string())
+    rows = read(data_dir, "wrong_keys_mmlu")
+    print(f"A replay of {len(rows):,} questions, averaged over {seeds} seeds")
+    print(pd.DataFrame(replay(rows, seeds)).T.rename_axis("models").round(1).to_string())
 
 
 if __name__ == "__main__":

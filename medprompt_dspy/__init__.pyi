@@ -33,6 +33,7 @@ from .runs.statistics import Difference as Difference
 from .runs.statistics import Estimate as Estimate
 from .studies.ablation import Ablation as Ablation
 from .studies.ablation import ablate as ablate
+from .studies.bulk import predict as predict
 from .studies.calibration import calibrate as calibrate
 from .studies.comparison import Comparison as Comparison
 from .studies.comparison import compare as compare
@@ -41,6 +42,9 @@ from .studies.evaluation import Evaluation as Evaluation
 from .studies.evaluation import evaluate as evaluate
 from .studies.grid import evaluate_grid as evaluate_grid
 from .studies.pairing import Row as Row
+from .studies.predictions import LabelCheck as LabelCheck
+from .studies.predictions import Predictions as Predictions
+from .studies.predictions import Promise as Promise
 from .studies.summary import AblationSummary as AblationSummary
 from .studies.summary import Calibrated as Calibrated
 from .studies.summary import Configuration as Configuration

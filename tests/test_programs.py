@@ -112,6 +112,27 @@ def test_published_scores_stand_only_beside_whole_set_runs(python, data, server,
     assert all(text.endswith("?") for text in server.embedded) and server.calls[0].body["temperature"] > 0
 
 
+@pytest.mark.parametrize("script", [["multimedqa", "medqa"], ["ablation"], ["out_of_domain"]])
+def test_a_dry_run_of_a_table_calls_nothing(python, data, server, script):
+    printed = python("-m", f"evals.{script[0]}", *script[1:], "--model", MODEL, "--data-dir", ".", "--dry-run")
+    assert "expected:" in printed and not (server.calls or server.embedded or Path("runs").exists())
+
+
+@pytest.mark.real
+def test_a_table_on_an_open_model_sends_openai_nothing(python, data, server):
+    line = ("--model", "Qwen/Qwen3-8B", "--api-base", server.url, "--effort", "low", "--data-dir", ".")
+    assert "100.0%" in python("-m", "evals.multimedqa", "medqa", *line)
+    assert not server.embedded and all(KEY not in str(call.headers) for call in server.calls)
+    assert {call.body["reasoning_effort"] for call in server.calls} == {"low"}
+
+
+@pytest.mark.real
+def test_the_bulk_program_saves_calls(python, server):
+    Path("messages.csv").write_text("message\n" + "".join(f"Renew my pills {n}.\n" for n in range(600)))
+    assert "times fewer calls" in python(ROOT / "programs" / "bulk.py", MODEL, "messages.csv")
+    assert len(server.calls) < 300 and Path("runs/messages/answers.csv").read_text().count("refill") == 600
+
+
 def test_the_out_of_domain_table(python, data):
     printed = python("-m", "evals.out_of_domain", "--model", MODEL, "--data-dir", ".", "--final")
     table = mp.compare("runs/paper/out-of-domain").to_pandas(wide=True)
@@ -121,6 +142,10 @@ def test_the_out_of_domain_table(python, data):
 @pytest.mark.real
 def test_the_notebook_runs_with_no_key():
     notebook = nbformat.read(ROOT / "programs" / "tour.ipynb", as_version=4)
+    assert all(cell.outputs for cell in notebook.cells[2:] if cell.cell_type == "code")
+    setup = notebook.cells[1]
+    setup.source = setup.source.replace("1.7B", "135M").replace("max_tokens=96", "max_tokens=16")
+    assert "135M" in setup.source
     nbclient.NotebookClient(notebook, timeout=900).execute()
     shown = json.dumps([cell.get("outputs") for cell in notebook.cells])
     assert all(part in shown for part in ("Compiling: 100%", "demos, nearest last", "Accuracy", "The ladder"))

@@ -169,13 +169,22 @@ def stem_of(inputs: Mapping[str, Any]) -> str:
     return search_text({**inputs, "options": []})
 
 
-def place_among(answers: list[Any], answer: Any, same: Equal) -> int:
-    """Where `answer` stands among the distinct `answers`. A new one is added at their end."""
-    for place, known in enumerate(answers):
-        if same(known, answer):
-            return place
-    answers.append(answer)
-    return len(answers) - 1
+class Distinct(list[Any]):
+    """Answers that differ, in the order first seen."""
+
+    def __init__(self, equal: Equal | None = None) -> None:
+        super().__init__()
+        self._equal, self._places = equal, dict[Hashable, int]()
+
+    def place(self, answer: Any) -> int:
+        """Where `answer` stands. A new one is added at the end."""
+        if self._equal:
+            place = next((place for place, known in enumerate(self) if self._equal(known, answer)), len(self))
+        else:
+            place = self._places.setdefault(canonical(answer), len(self))
+        if place == len(self):
+            self.append(answer)
+        return place
 
 
 def same_value(first: Any, second: Any, *, in_any_order: bool = False) -> bool:

@@ -25,14 +25,14 @@ def letter_probabilities(
 ) -> dict[int, float]:
     """By position shown. Only the chosen letter's if no rivals are listed, and empty if there are no usable ones."""
     place = _place_of(answer, [token.token for token in tokens], reply)
-    if place is None or not _is_usable(tokens[place], tokens):
+    if place is None or not is_usable(tokens[place], tokens):
         return {}
     found = _by_letter(tokens[place], options)
     if place and _is_bare_bracket(tokens[place - 1].token):
         # A vocabulary may spell "[A" as one token and "[B" as two, which puts A's chance one place earlier.
         joined = _by_letter(tokens[place - 1], options, holding="[")
         if any(joined.values()):
-            bracket = _chance(tokens[place - 1])
+            bracket = chance(tokens[place - 1])
             total = bracket + sum(joined.values())
             return {at: (bracket * found[at] + joined[at]) / total for at in {*found, *joined}}
     return found
@@ -43,7 +43,7 @@ def behind_bracket(tokens: Sequence[lm15.TokenLogprob], reply: str, answer: str)
     place = _place_of(answer, [token.token for token in tokens], reply)
     if place is None or "[" not in tokens[place].token:
         return 0.0
-    return sum(_chance(rival) for rival in tokens[place].top if _is_bare_bracket(rival.token))
+    return sum(chance(rival) for rival in tokens[place].top if _is_bare_bracket(rival.token))
 
 
 def letter_in(token: str) -> int | None:
@@ -51,13 +51,22 @@ def letter_in(token: str) -> int | None:
     return POSITIONS.get(token.strip(_AROUND))
 
 
-def _place_of(answer: str, tokens: list[str], reply: str) -> int | None:
-    """The last token that states the answer, outside any thinking and any question of the model's own making."""
-    text = "".join(tokens).translate(_SPACES)
+def spelt_out(token: str) -> str:
+    return token.translate(_SPACES)
+
+
+def located_reply(tokens: list[str], reply: str) -> tuple[str, int, int]:
+    """The tokens' text, and the part of it that is outside any thinking and any question of the model's own making."""
+    text = spelt_out("".join(tokens))
     # Servers that return thinking apart may still list its tokens.
     start = text.rfind(reply.strip())
     start = end_of_thinking(text) if start < 0 else start
-    stop = start + (run_on(text[start:]) or len(text))
+    return text, start, start + (run_on(text[start:]) or len(text))
+
+
+def _place_of(answer: str, tokens: list[str], reply: str) -> int | None:
+    """The last token that states the answer."""
+    text, start, stop = located_reply(tokens, reply)
     ends = list(accumulate(map(len, tokens)))
     for place in reversed(range(len(tokens))):
         token = tokens[place]
@@ -71,9 +80,9 @@ def _place_of(answer: str, tokens: list[str], reply: str) -> int | None:
     return None
 
 
-def _is_usable(chosen: lm15.TokenLogprob, tokens: Sequence[lm15.TokenLogprob]) -> bool:
+def is_usable(chosen: lm15.TokenLogprob, tokens: Sequence[lm15.TokenLogprob]) -> bool:
     """A sure model gives a log-probability of 0, and so does a server that worked none out."""
-    if not 0 < sum(map(_chance, _candidates(chosen))) < _MOST_CHANCE:
+    if not 0 < sum(map(chance, candidates(chosen))) < _MOST_CHANCE:
         return False
     if _is_measured(chosen):
         return True
@@ -83,14 +92,14 @@ def _is_usable(chosen: lm15.TokenLogprob, tokens: Sequence[lm15.TokenLogprob]) -
 
 
 def _is_measured(token: lm15.TokenLogprob) -> bool:
-    return any(_PLACEHOLDER < candidate.logprob < 0 for candidate in _candidates(token))
+    return any(_PLACEHOLDER < candidate.logprob < 0 for candidate in candidates(token))
 
 
 def _is_bare_bracket(token: str) -> bool:
     return token.endswith("[") and not token.strip(_AROUND)
 
 
-def _candidates(chosen: lm15.TokenLogprob) -> Sequence[lm15.TokenLogprob | lm15.TopLogprob]:
+def candidates(chosen: lm15.TokenLogprob) -> Sequence[lm15.TokenLogprob | lm15.TopLogprob]:
     """The chosen token and its rivals."""
     is_listed = any(rival.token == chosen.token for rival in chosen.top)
     return chosen.top if is_listed else (*chosen.top, chosen)
@@ -99,12 +108,12 @@ def _candidates(chosen: lm15.TokenLogprob) -> Sequence[lm15.TokenLogprob | lm15.
 def _by_letter(chosen: lm15.TokenLogprob, options: int, holding: str = "") -> dict[int, float]:
     """A letter's spellings add up, even those that a server decodes to the same text."""
     found: dict[int, float] = defaultdict(float)
-    for rival in _candidates(chosen):
+    for rival in candidates(chosen):
         position = letter_in(rival.token)
         if position is not None and position < options and holding in rival.token:
-            found[position] += _chance(rival)
+            found[position] += chance(rival)
     return found
 
 
-def _chance(token: lm15.TokenLogprob | lm15.TopLogprob) -> float:
+def chance(token: lm15.TokenLogprob | lm15.TopLogprob) -> float:
     return math.exp(min(token.logprob, 0))

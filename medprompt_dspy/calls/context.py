@@ -40,6 +40,7 @@ class Rollout(NamedTuple):
     repeats_prompt: bool = False  # At temperature zero this ballot would only echo another.
     reuses_prefix: bool = False  # Later calls will share this prompt up to its last turn.
     alternatives: int = 0  # How many of each token's likeliest rivals to ask the provider for.
+    labels: str = ""  # Every label that the ballot may give, in lower case. Their tokens keep their rivals.
     follows_up: bool = False  # The call continues a ballot's conversation by two turns.
     asked: dict[str, count[int]] | None = None  # How often this ballot or question has sent each request.
 

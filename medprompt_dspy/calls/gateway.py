@@ -18,6 +18,7 @@ from medprompt_dspy.calls.models import Route, effort_in, facts_of, naming_the_e
 from medprompt_dspy.calls.pictures import pictures_of, with_pictures_that_fit
 from medprompt_dspy.calls.prices import repriced
 from medprompt_dspy.calls.replies import (
+    Archive,
     Cache,
     NewRequest,
     Reply,
@@ -139,7 +140,7 @@ def _stores_for(call: PreparedCall, route: Route) -> list[Store]:
         bars_thinking = bool(off_switch_for(call.request, route)) and not call.request.tools
         stores.append(Cache(when_full=run.stop if run else None, bars_thinking=bars_thinking))
     elif run:
-        stores.append(run.memory)
+        stores.append(Archive(run.replies))
     return stores
 
 
@@ -169,13 +170,15 @@ async def _send(
             raise
         note_refusal(hinted, route)
         return await _send(lm, client, route, request, key, mode)
-    return replace(stored, response=trimmed(stored.response)) if rollout.alternatives else stored
+    if rollout.alternatives and "form" not in (request.config.extensions or {}):
+        return replace(stored, response=trimmed(stored.response, rollout.labels))
+    return stored
 
 
 def _for_this_ballot(route: Route, request: lm15.Request, rollout: Rollout) -> lm15.Request:
     config = request.config
-    # A local model's direct ballot always has its probabilities, so one stored reply serves soft and counted votes.
-    if rollout.alternatives and config.logprobs is None and "direct" not in (config.extensions or {}):
+    # A local model that scores its answers always gives them, so one stored reply serves soft and counted votes.
+    if rollout.alternatives and config.logprobs is None and not {"direct", "form"} & set(config.extensions or ()):
         config = replace(config, logprobs=rollout.alternatives)
     if rollout.repeats_prompt:
         if config.temperature is not None and config.temperature <= ABOUT_ZERO:

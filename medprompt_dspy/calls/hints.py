@@ -6,6 +6,7 @@ from typing import Any
 
 from dspy import lm15
 
+from medprompt_dspy.answers.labels import may_be_part_of
 from medprompt_dspy.answers.probabilities import letter_in
 from medprompt_dspy.calls.models import Route, facts_of, off_switch_for
 from medprompt_dspy.calls.prices import message_text
@@ -62,13 +63,14 @@ def note_refusal(request: lm15.Request, route: Route) -> None:
     _most_rivals[model] = min(fewer, _most_rivals.get(model, fewer))
 
 
-def trimmed(response: lm15.Response) -> lm15.Response:
-    """With rivals only for the tokens that could be an answer or open one. The rest would only fill the store."""
+def trimmed(response: lm15.Response, labels: str = "") -> lm15.Response:
+    """With rivals only for the tokens that could be an answer, open one or end one. The rest would fill the store."""
     first_with_rivals = next((token for token in response.logprobs or () if token.top), None)  # Shows that it has any.
-    tokens = tuple(
-        token
-        if token is first_with_rivals or "[" in token.token or letter_in(token.token) is not None
-        else lm15.TokenLogprob(token.token, token.logprob)
-        for token in response.logprobs or ()
-    )
-    return replace(response, logprobs=tokens) if tokens else response
+    tokens, follows_a_label = [], False
+    for token in response.logprobs or ():
+        in_a_label = bool(labels) and may_be_part_of(token.token, labels)
+        is_a_letter = "[" in token.token or letter_in(token.token) is not None
+        matters = token is first_with_rivals or is_a_letter or in_a_label or follows_a_label
+        tokens.append(token if matters else lm15.TokenLogprob(token.token, token.logprob))
+        follows_a_label = in_a_label
+    return replace(response, logprobs=tuple(tokens)) if tokens else response

@@ -3,9 +3,10 @@
 DSPy's keys leave out the server and tell sync from async. Ours do neither, and a batch job can fill them.
 """
 
+import copy
 import os
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -171,16 +172,25 @@ class NewRequest(BaseException):
     """A closed archive has no reply to a request. No Exception, so a program's own handler can't hide it."""
 
 
+class Replies(Protocol):
+    """As JSON, which is small and gives the garbage collector nothing to search. A dict will do."""
+
+    def get(self, key: str, /) -> bytes | None: ...
+
+    def setdefault(self, key: str, reply: bytes, /) -> bytes: ...
+
+    def items(self) -> Iterable[tuple[str, bytes]]: ...
+
+
 class Archive(NamedTuple):
     """The replies behind a result. Running a program on them shows whether it still sends those requests."""
 
-    replies: dict[str, bytes]  # As JSON, which is small and gives the garbage collector nothing to search.
-    write: Callable[[str, bytes], None] | None = None
+    replies: Replies
     is_closed: bool = False
 
     async def fetch(self, key: str, mode: Mode) -> Stored | None:
-        if key in self.replies:
-            return Stored.load(from_json(self.replies[key]))
+        if reply := self.replies.get(key):
+            return Stored.load(from_json(reply))
         if self.is_closed:
             raise NewRequest
         return None
@@ -189,8 +199,6 @@ class Archive(NamedTuple):
         """Copies of a question may send one request at once. All take the first reply, as they will on a resume."""
         if (first := self.replies.setdefault(key, stored.as_json)) is not stored.as_json:
             return Stored.load(from_json(first))
-        if self.write:
-            self.write(key, first)
         return stored
 
 
@@ -201,7 +209,7 @@ class Cache(NamedTuple):
     bars_thinking: bool = False
 
     async def fetch(self, key: str, mode: Mode) -> Stored | None:
-        saved = await mode.run(_in_cache, dspy.cache.get, {"medprompt_reply": key})
+        saved = await mode.run(_in_cache, _get, {"medprompt_reply": key})
         stored = saved and Stored.load(well_formed(saved))
         if not stored or error_in(stored.response) or (self.bars_thinking and has_thought(stored.response)):
             return None
@@ -241,8 +249,15 @@ def unwritable() -> CacheError:
     )
 
 
+def _get(request: dict[str, str]) -> Any:
+    """DSPy would also hold a million replies in memory, so they go there only if there is no disk."""
+    cache = copy.copy(dspy.cache)
+    cache.enable_memory_cache &= not cache.enable_disk_cache
+    return cache.get(request)
+
+
 def _put(request: dict[str, str], value: Any) -> bool:
-    dspy.cache.put(request, value)
+    dspy.cache.put(request, value, enable_memory_cache=not dspy.cache.enable_disk_cache)
     return not dspy.cache.enable_disk_cache or dspy.cache.cache_key(request) in dspy.cache.disk_cache
 
 

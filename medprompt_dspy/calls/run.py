@@ -20,7 +20,7 @@ from medprompt_dspy.calls.budget import Account, Budget, Claim
 from medprompt_dspy.calls.faults import Fault, fault_of
 from medprompt_dspy.calls.models import Route
 from medprompt_dspy.calls.prices import Usage
-from medprompt_dspy.calls.replies import Archive, Reply, last_answer, require_writable
+from medprompt_dspy.calls.replies import Reply, last_answer, require_writable
 from medprompt_dspy.concurrency import in_thread
 from medprompt_dspy.errors import BudgetExceededError, CacheError, UnreadableRunError
 from medprompt_dspy.support.limits import MAX_THREADS, require_count
@@ -58,7 +58,7 @@ class Run:
         require_count("num_threads", num_threads, 1, MAX_THREADS)
         self.num_threads, self.progress = num_threads, progress
         self.batch = BatchQueue() if batch else None
-        self.memory = Archive({})  # With the cache off, a run still pays only once for each reply and vector.
+        self.replies: dict[str, bytes] = {}  # With the cache off, a run still pays only once for each reply and vector.
         self.vectors: dict[str, bytes] = {}
         self.checked = WeakSet[dspy.Module]()  # The modules whose calibration holds.
         self.budget = Budget(max_cost)
@@ -81,6 +81,11 @@ class Run:
         part = copy.copy(self)
         part.budget = self.budget.under(account)
         return part
+
+    def forget(self) -> None:
+        """Free the memory of what no later call will ask for again."""
+        self.replies.clear()
+        self.vectors.clear()
 
     @property
     def spent(self) -> Usage:

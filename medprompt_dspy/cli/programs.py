@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+import medprompt_dspy as mp
 from medprompt_dspy.cli import options
 from medprompt_dspy.cli.options import GroupedCommand
 from medprompt_dspy.cli.setup import Setup, command, say
@@ -73,14 +74,21 @@ def compile_pool(setup: Setup, out: Path, for_inputs: str | None) -> None:
 
 
 @click.command(
-    cls=GroupedCommand, main=["choices", "source", "out", "program_file", "model_names", "effort", "details"]
+    cls=GroupedCommand,
+    main=["choices", "source", "out", "agreement", "program_file", "model_names", "effort", "details"],
 )
 @click.argument("question", required=False)
 @click.option("--option", "-o", "choices", multiple=True, help="One option; give it for each.")
 @click.option("--context", help="Background for the question.")
 @click.option("--image", "images", multiple=True, type=options.FILE, help="A picture for the question. Repeatable.")
 @click.option("--file", "source", metavar="FILE", help="Answer every question of a file; it needs no keys.")
-@click.option("--out", type=_FILE_TO_WRITE, help="With --file, the .csv to write.")
+@click.option("--out", type=Path, help="With --file, a .csv file to write, or a folder that running again resumes.")
+@click.option(
+    "--agreement",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    help="With --file, save calls by letting similar items' answers stand in, so that this share stays the same.",
+)
+@click.option("--probability", default=0.95, show_default=True, help="With which --agreement must hold.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, one line a question.")
 @click.option("--details", is_flag=True, help="Show the demos and the ballots.")
 @options.together(
@@ -101,6 +109,8 @@ def ask(
     images: tuple[Path, ...],
     source: str | None,
     out: Path | None,
+    agreement: float | None,
+    probability: float,
     as_json: bool,
     details: bool,
 ) -> None:
@@ -110,14 +120,12 @@ def ask(
     medprompt ask "Which drug reverses heparin?" -o "Vitamin K" -o Protamine \\
         --program exam.json --model openai/gpt-6-luna
     """
-    from medprompt_dspy.cli import show
-    from medprompt_dspy.studies.predictions import predict
-    from medprompt_dspy.support.outputs import write_output
-
     if bool(question) == bool(source):
         raise click.UsageError("Give either a question, with any options (-o), or --file.")
     if source and (choices or context or images):
         raise click.UsageError("--option, --context and --image are for one question, so not with --file.")
+    if agreement and not source:
+        raise click.UsageError("--agreement needs --file.")
     if not setup.program_file and setup.k != 0:
         raise click.UsageError("Give the demos with --program FILE, or ask without any with --k 0.")
     setup.require_model()
@@ -126,28 +134,51 @@ def ask(
     if setup.dry_run:
         say(setup.forecast(program, examples, None))
         return
-    if out:
-        setup.require_writable(out, ".csv", "file of answers", source)
-    outcomes = predict(program, examples, **setup.run_options(), progress=bool(source)).outcomes
-    failures = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
-    if failures and not source:
-        raise failures[0]
-    results = [
-        {"error": setup.explain(outcome)} if isinstance(outcome, Exception) else show.as_json(outcome)
-        for outcome in outcomes
-    ]
-    if out:
-        write_output(out, show.as_csv(examples, results), "file of answers")
-        say(f"Wrote {len(results) - len(failures):,} answers to {out}", err=True)
-    for example, outcome, result in zip(examples, outcomes, results, strict=True):
+    file = out if out and out.suffix and not out.is_dir() else None
+    if file:
+        setup.require_writable(file, ".csv", "file of answers", source)
+    prints = as_json or not out
+    settings = {"agreement": agreement, "probability": probability, "details": prints, **setup.run_options()}
+
+    def deliver(answers: mp.Predictions) -> None:
+        from medprompt_dspy.support.outputs import write_output
+
+        if file and answers.answered_by:
+            write_output(file, answers.as_csv(), "file of answers")
+            answers.written["answers.csv"] = file
+        if prints:
+            _print(answers, examples, as_json=as_json, details=details, is_file=bool(source), soft=program.soft)
+        if source:
+            say(f"\n{answers}", err=True)
+
+    try:
+        answers = mp.predict(program, examples, out=None if file else out, progress=bool(source), **settings)
+    except BaseException as error:
+        if source and hasattr(error, "predictions"):
+            deliver(error.predictions)
+        raise
+    if not source and answers.errors:
+        raise click.ClickException(printable(answers.errors[0].partition(": ")[2]))
+    deliver(answers)
+    if answers.errors:
+        raise click.ClickException(f"{len(answers.errors):,} questions got no answer.")
+
+
+def _print(answers: mp.Predictions, examples: Any, *, as_json: bool, details: bool, is_file: bool, soft: bool) -> None:
+    from medprompt_dspy.cli import show
+
+    errors = answers.errors
+    for row, (example, answer) in enumerate(zip(examples, answers, strict=True)):
+        if answer is None and row not in errors:
+            continue
         if as_json:
+            result = {"error": errors[row]} if answer is None else show.as_json(answer)
             click.echo(json.dumps({"question": example.question, **result}))
-        elif not out:
-            heading = f"\n{example.question}\n" if source else ""
-            say(heading + (result.get("error") or show.readable(outcome, example.get("options"), details=details)))
-    if failures:
-        raise click.ClickException(
-            printable(f"{len(failures):,} questions got no answer. The first: {setup.explain(failures[0])}")
+            continue
+        if is_file:
+            say(f"\n{example.question}")
+        say(
+            errors[row] if answer is None else show.readable(answer, example.get("options"), details=details, soft=soft)
         )
 
 

@@ -1,21 +1,16 @@
 """A prediction, for people and for scripts."""
 
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import dspy
-
-from medprompt_dspy.answers.options import POSITIONS, Lettered
-from medprompt_dspy.report.text import csv_bytes
-from medprompt_dspy.report.wording import counted
+from medprompt_dspy.answers.options import POSITIONS
 from medprompt_dspy.support.digests import jsonable
-from medprompt_dspy.support.pictures import packed, pictures_in
+from medprompt_dspy.support.pictures import packed
 from medprompt_dspy.support.text import shorten
-from medprompt_dspy.voting.ballot import Ballot
+from medprompt_dspy.voting.ballot import Ballot, without_probabilities
+from medprompt_dspy.voting.prediction import totals_text, value_text
 
-_RESULTS = ("answer", "choice", "votes", "agreement", "confidence", "abstained", "reasoning", "error")
-_ALWAYS_WRITTEN = ("answer", "votes", "agreement", "error")
 _MOST_PROBABILITIES = 5
 _MARKS = ("forced", "asked", "truncated")
 
@@ -25,34 +20,9 @@ def as_json(prediction: Any) -> dict[str, Any]:
     return packed(jsonable(dict(prediction.items())), {})
 
 
-def as_csv(examples: Sequence[dspy.Example], results: Sequence[dict[str, Any]]) -> bytes:
-    """The user's own columns, and then ours. Where a name clashes, theirs starts with `data_`."""
-    rows = []
-    for example, result in zip(examples, results, strict=True):
-        theirs = {f"data_{name}" if name in _RESULTS else name: value for name, value in example.items()}
-        if "options" in example:
-            theirs["options"] = str(Lettered(example.options))
-        rows.append(theirs | result | {"votes": totals(result.get("votes", {}))})
-    names = list(dict.fromkeys(name for example in examples for name, _ in example.items()))
-    names = [f"data_{name}" if name in _RESULTS else name for name in names]
-    names += [name for name in _RESULTS if name in _ALWAYS_WRITTEN or any(name in result for result in results)]
-    return csv_bytes([names, *([_cell(row.get(name)) for name in names] for row in rows)])
-
-
-def _cell(value: Any) -> Any:
-    """For a spreadsheet, which has no room for a picture's data."""
-    if count := len(pictures_in(value)):
-        return counted(count, "picture")
-    if isinstance(value, list) and all(isinstance(member, str) for member in value):
-        return "; ".join(value)
-    return value
-
-
-def totals(votes: Mapping[Any, float]) -> str:
-    return ", ".join(f"{_value(answer, 40)}: {round(total, 2):g}" for answer, total in votes.items())
-
-
-def readable(prediction: Any, options: Sequence[str] | None = None, *, details: bool) -> str:
+def readable(prediction: Any, options: Sequence[str] | None = None, *, details: bool, soft: bool = False) -> str:
+    if prediction.get("answered_by") == "pool":
+        return f"Answer: {_answer(prediction)}\nVotes:  none, as the pool answered"
     lines = []
     if details:
         if prediction.demos:
@@ -66,12 +36,14 @@ def readable(prediction: Any, options: Sequence[str] | None = None, *, details: 
         # Indented, so that no line of the model's can pass for ours.
         lines += [textwrap.indent(prediction.reasoning, "  "), ""]
     by_field = prediction.get("votes_by_field", {})
-    notes = [f"{shorten(name, 40)} ({totals(votes)})" for name, votes in by_field.items()] or [totals(prediction.votes)]
+    notes = [f"{shorten(name, 40)} ({totals_text(votes)})" for name, votes in by_field.items()] or [
+        totals_text(prediction.votes)
+    ]
     for mark in ("spoiled", *_MARKS):
         if count := sum(getattr(ballot, mark) for ballot in prediction.ballots):
             notes.append(f"{count} {mark}")
-    if prediction.ballots_without_probabilities:
-        notes.append(f"{prediction.ballots_without_probabilities} without probabilities")
+    if soft and (count := without_probabilities(prediction.ballots)):
+        notes.append(f"{count} without probabilities")
     if prediction.stopped_early:
         notes.append("stopped early")
     if "abstained" in prediction:
@@ -83,7 +55,7 @@ def _ballot(number: int, ballot: Ballot, options: Sequence[str]) -> list[str]:
     def named(vote: Any) -> str:
         """The reply has letters of its own, so a vote's letter would seem to contradict it."""
         if not (options and ballot.order):
-            return _value(vote, 40)
+            return value_text(vote, 40)
         letters = vote if isinstance(vote, list) else [vote]
         return ", ".join(f'"{shorten(options[POSITIONS[letter]], 40)}"' for letter in letters)
 
@@ -102,12 +74,6 @@ def _ballot(number: int, ballot: Ballot, options: Sequence[str]) -> list[str]:
 def _answer(prediction: Any) -> str:
     answer = prediction.answer
     if "choice" not in prediction:
-        return _value(answer, 300)
+        return value_text(answer, 300)
     pairs = zip(answer, prediction.choice, strict=True) if isinstance(answer, list) else [(answer, prediction.choice)]
     return "; ".join(f"{letter}. {shorten(text, 300)}" for letter, text in pairs)
-
-
-def _value(value: Any, width: int) -> str:
-    if isinstance(value, float):
-        return str(value).removesuffix(".0")
-    return shorten(", ".join(map(str, value)) if isinstance(value, list) else value, width)

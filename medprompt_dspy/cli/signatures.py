@@ -9,6 +9,7 @@ import dspy
 from pydantic_core import from_json
 
 from medprompt_dspy.answers.kinds import canonical
+from medprompt_dspy.answers.labels import LISTED
 from medprompt_dspy.answers.signature import MultipleChoice, SelectAll
 from medprompt_dspy.errors import OutputError
 from medprompt_dspy.medprompt import Medprompt
@@ -68,7 +69,7 @@ def signature_for(examples: Sequence[dspy.Example], *, select_all: bool) -> type
     if keys and all(isinstance(key, Decimal) for key in distinct):
         described = _NUMBER
     elif 1 < len(distinct) <= min(_MOST_LABELS, len(keys) / _USES_OF_A_LABEL):
-        described = f"one of: {'; '.join(distinct.values())}"
+        described = LISTED + "; ".join(distinct.values())
     return _without_options(described, has_context=any("context" in example for example in examples))
 
 
@@ -76,5 +77,5 @@ def _without_options(described: str, *, has_context: bool) -> type[dspy.Signatur
     fields: dict[str, Any] = {"context": (str, dspy.InputField(default=""))} if has_context else {}
     fields["question"] = str, dspy.InputField()
     fields["answer"] = float if described == _NUMBER else str, dspy.OutputField(desc=described)
-    is_label = described.startswith("one of:")
+    is_label = described.startswith(LISTED)
     return dspy.Signature(fields, "Answer with the label that fits best." if is_label else "Answer the question.")

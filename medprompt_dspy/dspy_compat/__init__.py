@@ -46,6 +46,11 @@ def is_extra_completion(rollout_id: Any) -> bool:
     return isinstance(rollout_id, tuple) and rollout_id[:1] == ("dspy.adapter.candidate",) and bool(rollout_id[-1])
 
 
+def name_in_prompt(signature: type[dspy.Signature], output: str) -> str:
+    """`dspy.ChainOfThought` calls its reasoning a plan there."""
+    return dspy.Reasoning._fallback_field_name(signature, output)
+
+
 def traced(predictor: dspy.Predict, outputs: dict[str, Any], signature: Any, inputs: dict[str, Any]) -> dspy.Prediction:
     return predictor._forward_postprocess([outputs], signature, inputs)
 

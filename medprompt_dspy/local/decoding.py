@@ -1,21 +1,21 @@
-"""Writing a local model's replies, by decoding or by scoring the letters.
+"""Writing a local model's replies, by decoding or by scoring the valid answers.
 
 Text that we write for the model, such as a bracket, has the log-probability zero.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Self
+from typing import Any, Self
 
 import torch
 import transformers
 from dspy import lm15
 
 from medprompt_dspy.answers.options import LETTERS
-from medprompt_dspy.answers.reading import CUE
+from medprompt_dspy.answers.reading import CUE, read_answer, read_answers
 from medprompt_dspy.local.loading import THOUGHT_MARKERS
 from medprompt_dspy.local.model import LocalModel
 from medprompt_dspy.local.scheduler import Steps, Tokens
@@ -43,12 +43,15 @@ class Written:
     def after(self, given: str) -> Self:
         return replace(self, text=given + self.text, logprobs=(_given(given), *self.logprobs)) if given else self
 
+    def then(self, *scored: lm15.TokenLogprob) -> Self:
+        text = self.text + "".join(piece.token for piece in scored)
+        return replace(self, text=text, logprobs=(*self.logprobs, *(piece for piece in scored if piece.token)))
+
     def with_thought_closed(self, opening: str) -> Self:
         """`opening` is the marker that the prompt ended with, if any."""
         if not (closer := missing_closer(opening + self.text)):
             return self
-        given = f"\n{closer}\n\n"
-        return replace(self, text=self.text + given, logprobs=(*self.logprobs, _given(given)), forced=True)
+        return replace(self.then(_given(f"\n{closer}\n\n")), forced=True)
 
 
 class Sampler:
@@ -72,106 +75,163 @@ class Sampler:
         return int(torch.multinomial(chances, 1, generator=self._generator))
 
 
-def write(model: LocalModel, prompt: Tokens, limit: int, sampler: Sampler, rivals: int | None) -> Steps[Written]:
-    """A reply of up to `limit` tokens. It has log-probabilities unless `rivals` is None."""
-    tokens: Tokens = []
-    scores = []
-    while len(tokens) < limit:
-        (logprobs,) = yield [prompt + tokens]
-        if (token := sampler.pick(logprobs)) in model.stops:
-            break
-        tokens.append(token)
-        if rivals is not None:
-            values, best = logprobs.topk(min(rivals, len(logprobs)))
-            top = map(lm15.TopLogprob, model.spell(best.tolist()), values.tolist(), strict=True)
-            scores.append((float(logprobs[token]), list(top)))
+class Request:
+    """One request's work, as steps for the scheduler. `opening` is the marker of thinking that ends its prompt."""
 
-    text, scored, start = model.decode(tokens), [], 0
-    for count, (logprob, listed) in enumerate(scores, 1):
-        # A character can take several tokens, and goes to the last of them.
-        end = len(model.decode(tokens[:count]).rstrip("\ufffd")) if count < len(tokens) else len(text)
-        scored.append(lm15.TokenLogprob(text[start:end], logprob, top=listed))
-        start = end
-    return Written(text, tuple(scored), len(tokens), truncated=len(tokens) == limit)
+    def __init__(
+        self, model: LocalModel, prompt: Tokens, opening: str, config: lm15.Config, limit: int, seed: int
+    ) -> None:
+        self._model, self._prompt, self._opening, self._config, self._limit = model, prompt, opening, config, limit
+        self._asked: dict[str, Any] = config.extensions or {}
+        self._sampler = Sampler(config, seed)
 
+    def free(self) -> Steps[Written]:
+        """A reply in the model's own words."""
+        reply = yield from self._write(self._prompt, self._limit, self._config.logprobs, self._config.stop)
+        for stop in self._config.stop:
+            reply = reply.before(stop)
+        if force := self._asked.get("force_answer"):
+            options, several, said = force["options"], force.get("several", False), self._opening + reply.text
+            read = read_answers if several else read_answer
+            if read(said, options, truncated=reply.truncated, question=force.get("question", "")) is None:
+                closed = reply.with_thought_closed(self._opening)
+                reply = yield from self._with_forced_answer(closed, len(options), several=several)
+        # Without the template's marker, a thought that was cut off would be read as the reply.
+        return reply.after(self._opening)
 
-def direct_reply(model: LocalModel, prompt: Tokens, count: int, sampler: Sampler, thought: str = "") -> Steps[Written]:
-    """A reply such as "[B]". It is forced if the model would more likely have put no valid letter there."""
-    letters = LETTERS[:count]
-    scores = yield from _weigh(model, prompt, f"{thought}[", [f"{letter}]" for letter in letters])
-    letter = _chosen(letters, scores, sampler.pick(scores))
-    logprobs = (_given("["), letter, _given("]"))
-    is_forced = sum(map(math.exp, scores)) < 0.5
-    return Written(f"[{letter.token}]", logprobs, len(logprobs), forced=is_forced).after(thought)
+    def scored(self, *, thinks: bool) -> Steps[Written]:
+        """A letter or a filled form, after any thinking."""
+        reply = (yield from self._thought()) if thinks else Written("", (), 0)
+        if "direct" in self._asked:
+            reply = yield from self._with_letter(reply, self._asked["direct"]["letters"])
+        else:
+            reply = yield from self._with_form(reply, self._asked["form"])
+        return reply.after(self._opening)
 
+    def _write(
+        self, prompt: Tokens, limit: int, rivals: int | None = None, stops: Sequence[str] = ()
+    ) -> Steps[Written]:
+        """Up to `limit` tokens, or until one of `stops`. They have log-probabilities unless `rivals` is None."""
+        tokens: Tokens = []
+        scores = []
+        while len(tokens) < limit:
+            (logprobs,) = yield [prompt + tokens]
+            if (token := self._sampler.pick(logprobs)) in self._model.stops:
+                break
+            tokens.append(token)
+            if rivals is not None:
+                values, best = logprobs.topk(min(rivals, len(logprobs)))
+                top = map(lm15.TopLogprob, self._model.spell(best.tolist()), values.tolist(), strict=True)
+                scores.append((float(logprobs[token]), list(top)))
+            if any(stop in self._model.decode(tokens[-len(stop.encode()) - 1 :]) for stop in stops):
+                break
 
-def direct_after_thought(
-    model: LocalModel, prompt: Tokens, reply: Written, count: int, sampler: Sampler
-) -> Steps[Written]:
-    """The reply's thinking, which has been closed, and then a direct reply in place of the rest."""
-    closer = next((closer for closer in THOUGHT_MARKERS.values() if closer in reply.text), None)
-    thought = f"{reply.text.partition(closer)[0]}{closer}\n\n" if closer else ""
-    direct = yield from direct_reply(model, prompt, count, sampler, thought)
-    return replace(direct, tokens=reply.tokens, forced=reply.forced or direct.forced)
+        text, scored, start = self._model.decode(tokens), [], 0
+        for count, (logprob, listed) in enumerate(scores, 1):
+            # A character can take several tokens, and goes to the last of them.
+            end = len(self._model.decode(tokens[:count]).rstrip("\ufffd")) if count < len(tokens) else len(text)
+            scored.append(lm15.TokenLogprob(text[start:end], logprob, top=listed))
+            start = end
+        return Written(text, tuple(scored), len(tokens), truncated=len(tokens) == limit)
 
+    def _thought(self) -> Steps[Written]:
+        """The model's thinking alone, closed."""
+        closers = list(THOUGHT_MARKERS.values())
+        reply = (yield from self._write(self._prompt, self._limit, stops=closers)).with_thought_closed(self._opening)
+        closer = next((closer for closer in closers if closer in reply.text), None)
+        thought = f"{reply.text.partition(closer)[0]}{closer}\n\n" if closer else ""
+        return Written("", (), reply.tokens, forced=reply.forced).after(thought)
 
-def with_forced_answer(
-    model: LocalModel, prompt: Tokens, reply: Written, count: int, *, several: bool
-) -> Steps[Written]:
-    """The reply, closed with the answer cue and the likeliest letter, or with `several` the likeliest in order."""
-    closing = [_given(f"\n{CUE} [" if reply.text and not reply.text.endswith("\n") else f"{CUE} [")]
+    def _with_letter(self, reply: Written, count: int) -> Steps[Written]:
+        """Continued with such as "[B]". It is forced if the model would more likely have put no letter there."""
+        letters = LETTERS[:count]
+        scores = yield from self._weigh(f"{reply.text}[", [f"{letter}]" for letter in letters])
+        reply = reply.then(_given("["), _chosen(letters, scores, self._sampler.pick(scores)), _given("]"))
+        return replace(reply, tokens=reply.tokens or 3, forced=reply.forced or _are_unlikely(scores))
 
-    def text() -> str:
-        return reply.text + "".join(scored.token for scored in closing)
-
-    def add_likeliest(pieces: Sequence[str], then: str) -> Steps[int]:
-        scores = yield from _weigh(model, prompt, text(), [piece + then for piece in pieces])
-        best = scores.index(max(scores))
-        closing.append(_chosen(pieces, scores, best))
-        return best
-
-    left = LETTERS[(yield from add_likeliest(LETTERS[:count], "].")) + 1 : count]
-    while several and left:
-        ends, goes_on = yield from _weigh(model, prompt, text(), ["].", ","])
-        if ends >= goes_on:
-            break
-        closing.append(_given(","))
-        left = left[(yield from add_likeliest([f" {letter}" for letter in left], "].")) + 1 :]
-    closing.append(_given("]."))
-    return replace(reply, text=text(), logprobs=(*reply.logprobs, *closing), truncated=False, forced=True)
-
-
-def _weigh(model: LocalModel, prompt: Tokens, opening: str, endings: list[str]) -> Steps[list[float]]:
-    """Each ending's log-probability after `opening`.
-
-    An ending is followed only until it differs from all others, which for single letters takes one forward pass.
-    Endings whose common start is very unlikely aren't followed, and share its probability.
-    """
-    # Spelt together, because a tokenizer may have "[A" as one token.
-    spellings = [model.encode_reply(opening + ending) for ending in endings]
-    scores = [0.0] * len(endings)
-    shared = next((place for place, tokens in enumerate(zip(*spellings, strict=False)) if len(set(tokens)) > 1), None)
-    if shared is None:
-        return scores
-    depth, forks = shared, [list(range(len(endings)))]
-    while forks:
-        rows = yield [prompt + spellings[fork[0]][:depth] for fork in forks]
-        if depth == shared and opening.endswith("[") and not model.decode(spellings[0][:shared]).endswith("["):
-            # The bracket is then a part of the next token, yet it was given.
-            rows = [rows[0] - rows[0][model.opening_brackets].logsumexp(0)]
-        alike = defaultdict(list)
-        for fork, logprobs in zip(forks, rows, strict=True):
-            for ending in fork:
-                scores[ending] += float(logprobs[spellings[ending][depth]])
-                alike[fork[0], spellings[ending][depth]].append(ending)
-        depth, forks, floor = depth + 1, [], max(scores) + _NEGLIGIBLE
-        for fork in alike.values():
-            if len(fork) > 1 and scores[fork[0]] > floor and all(len(spellings[ending]) > depth for ending in fork):
-                forks.append(fork)
+    def _with_form(self, reply: Written, form: Mapping[str, Any]) -> Steps[Written]:
+        """The reply, continued with the form's texts. Between them go the model's own words, or one of the labels."""
+        reply = reply.then(_given(form["texts"][0]))
+        for number, (labels, closing) in enumerate(zip(form["labels"], form["texts"][1:], strict=True), 1):
+            if not labels:
+                stop, so_far = closing.strip().partition("\n")[0], self._prompt + self._model.encode_reply(reply.text)
+                stops = [stop] if stop else []
+                words = yield from self._write(so_far, max(self._limit - reply.tokens, 1), stops=stops)
+                words = words.before(stop) if stop else words
+                reply = reply.then(_given(words.text.rstrip() + closing))
+                reply = replace(reply, tokens=reply.tokens + words.tokens, truncated=reply.truncated or words.truncated)
                 continue
-            for ending in fork:
-                scores[ending] -= math.log(len(fork))
-    return scores
+            # What follows a label tells it from a longer one that starts alike.
+            endings, is_last = [label + closing for label in labels], number == len(form["labels"])
+            scores = yield from self._weigh(reply.text, endings)
+            chosen = self._sampler.pick(scores)
+            shares = torch.tensor(scores).log_softmax(0).tolist()
+            reply = reply.then(_chosen([f"{ending}\n" if is_last else ending for ending in endings], shares, chosen))
+            tokens = reply.tokens + len(self._model.encode_reply(endings[chosen]))
+            reply = replace(reply, tokens=tokens, forced=reply.forced or _are_unlikely(scores))
+        return reply
+
+    def _with_forced_answer(self, reply: Written, count: int, *, several: bool) -> Steps[Written]:
+        """The reply, closed with the answer cue and the likeliest letter, or with `several` the likeliest in order."""
+        reply = reply.then(_given(f"\n{CUE} [" if reply.text and not reply.text.endswith("\n") else f"{CUE} ["))
+
+        def add_likeliest(pieces: Sequence[str], then: str) -> Steps[int]:
+            nonlocal reply
+            scores = yield from self._weigh(reply.text, [piece + then for piece in pieces])
+            best = scores.index(max(scores))
+            reply = reply.then(_chosen(pieces, scores, best))
+            return best
+
+        left = LETTERS[(yield from add_likeliest(LETTERS[:count], "].")) + 1 : count]
+        while several and left:
+            ends, goes_on = yield from self._weigh(reply.text, ["].", ","])
+            if ends >= goes_on:
+                break
+            reply = reply.then(_given(","))
+            left = left[(yield from add_likeliest([f" {letter}" for letter in left], "].")) + 1 :]
+        return replace(reply.then(_given("].")), truncated=False, forced=True)
+
+    def _weigh(self, opening: str, endings: list[str]) -> Steps[list[float]]:
+        """Each ending's log-probability after `opening`.
+
+        An ending is followed only until it differs from all others, which for single letters takes one forward pass.
+        Endings whose common start is very unlikely aren't followed, and share its probability.
+        """
+        # Spelt together, because a tokenizer may have "[A" as one token.
+        spellings = [[*self._model.encode_reply(opening + ending), self._model.end_of_turn] for ending in endings]
+        scores = [0.0] * len(endings)
+        shared = next(
+            (place for place, tokens in enumerate(zip(*spellings, strict=False)) if len(set(tokens)) > 1), None
+        )
+        if shared is None:
+            return scores
+        depth, forks = shared, [list(range(len(endings)))]
+        while forks:
+            rows = yield [self._prompt + spellings[fork[0]][:depth] for fork in forks]
+            if (
+                depth == shared
+                and opening.endswith("[")
+                and not self._model.decode(spellings[0][:shared]).endswith("[")
+            ):
+                # The bracket is then a part of the next token, yet it was given.
+                rows = [rows[0] - rows[0][self._model.opening_brackets].logsumexp(0)]
+            alike = defaultdict(list)
+            for fork, logprobs in zip(forks, rows, strict=True):
+                for ending in fork:
+                    scores[ending] += float(logprobs[spellings[ending][depth]])
+                    alike[fork[0], spellings[ending][depth]].append(ending)
+            depth, forks, floor = depth + 1, [], max(scores) + _NEGLIGIBLE
+            for fork in alike.values():
+                if len(fork) > 1 and scores[fork[0]] > floor and all(len(spellings[ending]) > depth for ending in fork):
+                    forks.append(fork)
+                    continue
+                for ending in fork:
+                    scores[ending] -= math.log(len(fork))
+        return scores
+
+
+def _are_unlikely(scores: list[float]) -> bool:
+    return sum(map(math.exp, scores)) < 0.5
 
 
 def _given(text: str) -> lm15.TokenLogprob:

@@ -5,22 +5,21 @@ import gc
 import secrets
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatch
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import dspy
 from dspy import lm15
 
-from medprompt_dspy.answers.reading import read_answer, read_answers
 from medprompt_dspy.calls.context import ROLLOUT
 from medprompt_dspy.calls.models import effort_in, lacks_effort
-from medprompt_dspy.local.loading import LOADING, folder_revision, knows_of_thinking, require_extra
+from medprompt_dspy.local.loading import LOADING, WEIGHTS, folder_of, folder_revision, knows_of_thinking, require_extra
 from medprompt_dspy.support.digests import digest
 
 if TYPE_CHECKING:
-    from medprompt_dspy.local.decoding import Written
     from medprompt_dspy.local.model import LocalModel
-    from medprompt_dspy.local.scheduler import Steps
     from medprompt_dspy.local.template import ChatTemplate
 
 _DEFAULT_MAX_TOKENS = 256
@@ -64,6 +63,17 @@ def local_lm(
     return dspy.LM(f"local/{name}", engine=engine, async_engine=AsyncLocalEngine(engine), **options)
 
 
+def bytes_to_download(lm: dspy.LM) -> int:
+    """The size of a local model's weights, or zero if they are here."""
+    from huggingface_hub import HfApi
+
+    with _loading(name := lm.engine.name):
+        if lm.engine.revision or any(Path(folder_of(name)).glob(WEIGHTS)):
+            return 0
+        files = HfApi().model_info(name, files_metadata=True).siblings or ()
+    return sum(file.size or 0 for file in files if fnmatch(file.rfilename, WEIGHTS))
+
+
 def unload_models() -> None:
     """Free the memory of every chat model. One that is used again loads again."""
     _model.cache_clear()
@@ -75,6 +85,8 @@ class LocalEngine:
 
     A request's `config.extensions` may hold one of these:
     - `"direct": {"letters": n}` asks for a reply such as "[B]", with the log-probabilities of all n letters.
+    - `"form": {"texts": [...], "labels": [...]}` asks for those texts, and between each two one of a list of labels,
+      with the log-probabilities of all. Where a list is empty, the model writes freely.
     - `"force_answer": {"options": [...], "question": "...", "several": False}` closes a reply that states no answer.
     """
 
@@ -100,7 +112,8 @@ class LocalEngine:
         config, chat = request.config, _chat(request)
         with LOADING:
             model = _model(self.name, self.dtype, self.device, self.revision)
-        effort, is_direct = effort_in(config), "direct" in (config.extensions or {})
+        effort, asked = effort_in(config), config.extensions or {}
+        is_direct = "direct" in asked or ("form" in asked and all(asked["form"]["labels"]))
         model.template.require_effort(effort)
         if effort == "none" and model.thinks(effort):
             raise lacks_effort(self.name, effort, [])
@@ -108,9 +121,19 @@ class LocalEngine:
             effort = "none"
         prompt = model.encode(chat, effort)
         seed = _seed(chat) if config.seed is None else config.seed
-        only_scores = is_direct and not model.thinks(effort)
-        reply, reused = model.scheduler.run(_reply(model, prompt, config, effort, seed, only_scores=only_scores))
-        scored = config.logprobs is not None or is_direct
+        is_scored = "direct" in asked or "form" in asked
+        thinks = is_scored and model.thinks(effort)
+        limit = _DIRECT_TOKENS if is_direct and not thinks else config.max_tokens or _DEFAULT_MAX_TOKENS
+        if len(prompt) + limit > model.context_length:
+            raise lm15.ContextLengthError(
+                f"{len(prompt):,} prompt tokens and {limit:,} for the reply exceed {model.context_length:,}."
+            )
+        # This imports PyTorch, which takes seconds that a run from stored replies shouldn't spend.
+        from medprompt_dspy.local.decoding import Request
+
+        work = Request(model, prompt, model.template.opening(effort), config, limit, seed)
+        reply, reused = model.scheduler.run(work.scored(thinks=thinks) if is_scored else work.free())
+        scored = config.logprobs is not None or is_scored
         text = reply.text if reply.text.strip() else "(no reply)"
         return lm15.Response(
             id=None,
@@ -196,34 +219,3 @@ def _seed(chat: list[dict[str, str]]) -> int:
     """A ballot draws the same sample in every run. A call outside a vote draws a new one."""
     rollout = ROLLOUT.get().key
     return int(digest(chat, rollout)[:8], 16) if rollout else secrets.randbits(32)
-
-
-def _reply(
-    model: LocalModel, prompt: list[int], config: lm15.Config, effort: str | None, seed: int, *, only_scores: bool
-) -> Steps[Written]:
-    # These import PyTorch, which takes seconds that a run from stored replies shouldn't spend.
-    from medprompt_dspy.local.decoding import Sampler, direct_after_thought, direct_reply, with_forced_answer, write
-
-    sampler = Sampler(config, seed)
-    asked: dict[str, Any] = config.extensions or {}
-    max_tokens = _DIRECT_TOKENS if only_scores else config.max_tokens or _DEFAULT_MAX_TOKENS
-    if len(prompt) + max_tokens > model.context_length:
-        raise lm15.ContextLengthError(
-            f"{len(prompt):,} prompt tokens and {max_tokens:,} for the reply exceed {model.context_length:,}."
-        )
-    if only_scores:
-        return (yield from direct_reply(model, prompt, asked["direct"]["letters"], sampler))
-    reply = yield from write(model, prompt, max_tokens, sampler, config.logprobs)
-    for stop in config.stop:
-        reply = reply.before(stop)
-    opening = model.template.opening(effort)
-    closed = reply.with_thought_closed(opening)
-    if "direct" in asked:
-        reply = yield from direct_after_thought(model, prompt, closed, asked["direct"]["letters"], sampler)
-    elif force := asked.get("force_answer"):
-        options, several = force["options"], force.get("several", False)
-        read = read_answers if several else read_answer
-        if read(opening + reply.text, options, truncated=reply.truncated, question=force.get("question", "")) is None:
-            reply = yield from with_forced_answer(model, prompt, closed, len(options), several=several)
-    # Without the template's marker, a thought that was cut off would be read as the reply.
-    return reply.after(opening)

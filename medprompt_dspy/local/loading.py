@@ -67,15 +67,6 @@ def folder_of(name: str, *more_files: str) -> str:
     return snapshot_download(name, allow_patterns=files, ignore_patterns="*/*", tqdm_class=bar)
 
 
-def bytes_to_download(name: str) -> int:
-    """The size of a chat model's weights, or zero if they are here."""
-    from huggingface_hub import snapshot_download
-
-    if any(Path(folder_of(name)).glob(WEIGHTS)):
-        return 0
-    return sum(file.file_size or 0 for file in snapshot_download(name, allow_patterns=WEIGHTS, dry_run=True))
-
-
 def knows_of_thinking(name: str) -> bool:
     """Whether a chat model's template or special tokens have a marker of thinking."""
     files = (Path(folder_of(name), file) for file in ("chat_template.jinja", "tokenizer_config.json"))

@@ -29,6 +29,7 @@ class LocalModel:
         self.context_length = getattr(self.network.config.get_text_config(), "max_position_embeddings", 2**20)
         stops = self.network.generation_config.eos_token_id
         self.stops = {*(stops if isinstance(stops, list) else [stops]), self.tokenizer.eos_token_id} - {None}
+        self.end_of_turn = self.tokenizer.eos_token_id if self.tokenizer.eos_token else min(self.stops)
         # Without its markers, thinking would be read as the reply.
         markers, added = " ".join(chain(*THOUGHT_MARKERS.items())), self.tokenizer.added_tokens_decoder
         self._unwritten = {token for token, piece in added.items() if piece.special and piece.content not in markers}

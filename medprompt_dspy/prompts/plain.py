@@ -3,10 +3,9 @@
 import re
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
-from enum import EnumMeta
 from functools import lru_cache, partial
 from itertools import zip_longest
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
 import dspy
 from dspy import lm15
@@ -15,6 +14,7 @@ from dspy.streaming import StreamResponse
 
 from medprompt_dspy.answers.identity import as_text
 from medprompt_dspy.answers.kinds import kind_for, same_value
+from medprompt_dspy.answers.labels import allowed_values
 from medprompt_dspy.answers.options import Lettered
 from medprompt_dspy.answers.reading import CUE, rationale, without_thinking
 from medprompt_dspy.answers.signature import answer_fields, is_multiple_choice, selects_all
@@ -173,13 +173,6 @@ def _asking(text: str, pictures: list[str]) -> lm15.Message:
 
 def _unreadable(signature: type[dspy.Signature], reply: str) -> Exception:
     return dspy.AdapterParseError("PlainAdapter", signature, reply, "The reply states no single answer.")
-
-
-def allowed_values(annotation: Any) -> list[Any]:
-    """Those of a `Literal` or an `Enum`. Empty for any other type."""
-    if isinstance(annotation, EnumMeta):
-        return [member.value for member in annotation]  # type: ignore[var-annotated]
-    return list(get_args(annotation)) if get_origin(annotation) is Literal else []
 
 
 class _FieldStream:

@@ -21,6 +21,7 @@ from medprompt_dspy.concurrency import ASYNC, SYNC, Mode, finish
 from medprompt_dspy.dspy_compat import traced
 from medprompt_dspy.errors import SavedProgramError
 from medprompt_dspy.prompts.follow_up import from_prose, local_hints, made_clear, without_second_call
+from medprompt_dspy.prompts.forms import form_for
 from medprompt_dspy.prompts.plain import PlainAdapter, fits_plain_prompt
 from medprompt_dspy.support.limits import require_one_of
 from medprompt_dspy.support.pictures import as_images, is_picture_field
@@ -95,6 +96,8 @@ class ScopedPredict(dspy.Predict):
             adapter = without_second_call(adapter) if adapter else self.choice_adapter()
         if lettered and is_local(lm):
             config = config | local_hints(lm, adapter, signature, inputs)
+        elif is_local(lm) and (form := form_for(adapter or _XML_ONLY, signature)):
+            config = config | {"form": form}
         shown, transcript = _presented(signature, inputs), Transcript()
         call = dict(shown, signature=signature, lm=lm, config=config)
         call["demos"] = [_presented(signature, demo) for demo in demos]

@@ -11,7 +11,7 @@ import dspy
 from medprompt_dspy.answers.identity import copy_key
 from medprompt_dspy.errors import QuestionFileError, located
 from medprompt_dspy.questions.benchmarks import BENCHMARKS, SPLITS, benchmark_named, read_split
-from medprompt_dspy.questions.columns import ROLES, Columns, is_blank
+from medprompt_dspy.questions.columns import ROLES, Columns, is_blank, without_option_columns
 from medprompt_dspy.questions.keys import KEY_FORMATS, KeyFormat
 from medprompt_dspy.questions.records import SourceRow, from_table
 from medprompt_dspy.questions.rows import Draft, Labels, Problems, Reading, read_drafts, read_labels
@@ -57,6 +57,7 @@ class Questions(list[dspy.Example]):
         layout: The same as one sentence, which also names the columns that no model sees.
         skipped: The rows that `skip_invalid` left out, and why.
         origin: The files or hub splits behind a benchmark.
+        cells: With `keys=False`, each row as it was written, by its number.
     """
 
     def __init__(self, examples: Iterable[dspy.Example] = (), skipped: Iterable[str] = ()) -> None:
@@ -65,6 +66,7 @@ class Questions(list[dspy.Example]):
         self.columns: dict[str, list[str]] = {}
         self.layout = ""
         self.origin = ""
+        self.cells: dict[int, dict[str, Any]] = {}
 
 
 def load_questions(
@@ -131,6 +133,19 @@ def load_questions(
     return questions
 
 
+def load_table(source: Any, inputs: list[str]) -> list[dict[str, Any]]:
+    """The rows of a file or a table that needn't hold questions. Its header is the row that names the first input."""
+    is_path = isinstance(source, str | os.PathLike)
+    if is_path and not Path(source).is_file():
+        raise FileNotFoundError(f"{source} isn't a file.")
+    with located(str(source) if is_path else f"The {type(source).__name__}", QuestionFileError):
+        named = without_option_columns({"question": inputs[0]} if inputs else None)
+        rows = read_rows(Path(source), named, None) if is_path else from_table(source)
+        if broken := next((row for row in rows if row.problem), None):
+            raise QuestionFileError(f"row {broken.number}: {broken.problem}.")
+    return [row.every_cell for row in rows]
+
+
 def _checked(questions: Questions, skip_invalid: bool) -> Questions:
     if questions.skipped and not (skip_invalid and questions):
         message = "; ".join(questions.skipped[:_PROBLEMS_SHOWN])
@@ -190,6 +205,8 @@ def _to_examples(rows: list[SourceRow], reading: Reading) -> Questions:
     kept = [draft for draft in drafts if draft.row.number not in problems]
     examples = (_example(draft, labels, reading.source) for draft in kept)
     questions = Questions(examples, (problems[number] for number in sorted(problems)))
+    if not reading.keys:
+        questions.cells = {draft.row.number: draft.row.every_cell for draft in kept}
     if kept:
         questions.columns = _columns_taken(kept, labels)
         questions.layout = _describe(questions.columns, _notes(kept, labels), _unseen(rows, questions.columns))

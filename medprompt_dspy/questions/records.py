@@ -3,8 +3,9 @@
 import io
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from medprompt_dspy.answers.options import LETTERS
@@ -24,7 +25,11 @@ class SourceRow(NamedTuple):
     number: int
     cells: dict[str, Any]
     problem: str | None = None
-    unnamed: tuple[int, ...] = ()  # The places, from 1, of filled cells that have no header.
+    unnamed: Mapping[int, Any] = MappingProxyType({})  # Filled cells that have no header, by their places from 1.
+
+    @property
+    def every_cell(self) -> dict[str, Any]:
+        return self.cells | {f"column {at}": cell for at, cell in self.unnamed.items()} if self.unnamed else self.cells
 
 
 def from_records(records: Iterable[Any]) -> list[SourceRow]:

@@ -125,7 +125,7 @@ def _from_grid(grid: Grid, named: Columns | None, *, is_sheet: bool = False) -> 
         else:
             pairs = list(zip_longest(header, cells))
             by_name = {name: cell for name, cell in pairs if name}
-            unnamed = tuple(at for at, (name, cell) in enumerate(pairs, 1) if not (name or is_blank(cell)))
+            unnamed = {at: cell for at, (name, cell) in enumerate(pairs, 1) if not (name or is_blank(cell))}
             rows.append(SourceRow(number, by_name, unnamed=unnamed))
     return rows
 

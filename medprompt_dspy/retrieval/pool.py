@@ -14,13 +14,13 @@ from pydantic import TypeAdapter, ValidationError
 
 from medprompt_dspy.answers.identity import as_text, copy_key, headline
 from medprompt_dspy.answers.kinds import kind_for, kind_in, kind_of, same_value
+from medprompt_dspy.answers.labels import allowed_values
 from medprompt_dspy.answers.options import Lettered, check_question, options_in
 from medprompt_dspy.answers.orders import Order
 from medprompt_dspy.answers.reading import rationale
 from medprompt_dspy.answers.signature import inputs_of
 from medprompt_dspy.calls.prices import Usage, total
 from medprompt_dspy.errors import located
-from medprompt_dspy.prompts.plain import allowed_values
 from medprompt_dspy.support.digests import digest, jsonable
 from medprompt_dspy.support.pictures import is_picture_field, packed, pictures_in, unpacked
 from medprompt_dspy.support.programs import question_in

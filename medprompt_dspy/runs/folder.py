@@ -3,13 +3,15 @@
 import base64
 import json
 import os
+import threading
 from collections import UserDict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import dspy
 from filelock import FileLock, Timeout
@@ -31,7 +33,7 @@ from medprompt_dspy.support.pictures import DATA_URI, REFERENCE, packed, unpacke
 from medprompt_dspy.support.programs import find
 
 _DEMOS = TypeAdapter(dict[str, dict[str, Entry]])
-_RECORDS, _REPLIES = "records.jsonl", "replies.jsonl"
+_RECORDS, _REPLIES, _ANSWERED = "records.jsonl", "replies.jsonl", "answered.jsonl"
 
 
 class RunFolder(OutputFolder):
@@ -104,18 +106,22 @@ class RunFolder(OutputFolder):
     @contextmanager
     def archive(self) -> Iterator[Archive]:
         """The run's replies. A call that outlives the run adds none, since the next run may have its own by then."""
-        replies = dict(read_lines(self.path / _REPLIES, _reply_in))
-        self.files[_REPLIES] = None  # It is only ever added to.
-        self.save_manifest()
-        self._drop_half_a_line(_REPLIES)
-        with (self.path / _REPLIES).open("ab") as file:
+        self._start_adding_to(_REPLIES)
+        with (self.path / _REPLIES).open("a+b") as file:
+            replies = _ReplyFile(file, read_lines(self.path / _REPLIES, lambda line: (_reply_in(line)[0], len(line))))
+            try:
+                yield Archive(replies)
+            finally:
+                replies.close()
 
-            def write(key: str, reply: bytes) -> None:
-                with suppress(ValueError):  # The file is closed.
-                    file.write(b"[%s,%s]\n" % (to_json(key), reply))
-                    file.flush()
+    def answered(self) -> list[int]:
+        """Where there are no records, the items whose every reply is here. Call it before `note_answered`."""
+        self._start_adding_to(_ANSWERED)
+        return read_lines(self.path / _ANSWERED, int)
 
-            yield Archive(replies, write)
+    def note_answered(self, item: int) -> None:
+        with (self.path / _ANSWERED).open("ab") as file:
+            file.write(b"%d\n" % item)
 
     def rewrite(self, records: Iterable[Record]) -> None:
         write_whole(self.path / _RECORDS, b"".join(self._line_of(record) + b"\n" for record in records))
@@ -148,9 +154,15 @@ class RunFolder(OutputFolder):
     def _written_demos(self) -> dict[str, Any]:
         return self.read_json("demos.json") if (self.path / "demos.json").exists() else {}
 
+    def _start_adding_to(self, name: str) -> None:
+        self.files[name] = None  # It is only ever added to.
+        self.save_manifest()
+        self._drop_half_a_line(name)
+
     def _drop_half_a_line(self, name: str) -> None:
-        with (self.path / name).open("ab") as file:
-            file.truncate((self.path / name).read_bytes().rfind(b"\n") + 1)
+        with (self.path / name).open("a+b") as file:
+            file.seek(0)
+            file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
 
     def _line_of(self, record: Record) -> bytes:
         line = RECORD.dump_json(record)
@@ -165,6 +177,42 @@ class RunFolder(OutputFolder):
     @cached_property
     def _pictures(self) -> _PictureFiles:
         return _PictureFiles(self)
+
+
+class _ReplyFile(Mapping[str, bytes]):
+    """Replies by their keys, of which only the places in the file are in memory."""
+
+    def __init__(self, file: BinaryIO, lines: list[tuple[str, int]]) -> None:
+        self._file, self._lock = file, threading.Lock()
+        starts = accumulate((length + 1 for _, length in lines), initial=0)
+        self._starts = {key: start for (key, _), start in zip(lines, starts, strict=False)}
+
+    def __getitem__(self, key: str) -> bytes:
+        with self._lock:
+            self._file.seek(self._starts[key])
+            return _reply_in(self._file.readline())[1]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._starts))
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def setdefault(self, key: str, reply: bytes) -> bytes:
+        with self._lock:
+            if key not in self._starts:
+                if not self._file.closed:
+                    start = self._file.seek(0, os.SEEK_END)
+                    self._file.write(b"[%s,%s]\n" % (to_json(key), reply))
+                    self._file.flush()
+                    self._starts[key] = start
+                return reply
+        return self.get(key, reply)
+
+    def close(self) -> None:
+        with self._lock:
+            self._starts = {}
+            self._file.close()
 
 
 class _PictureFiles(UserDict[str, str]):

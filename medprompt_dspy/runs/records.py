@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -116,7 +116,7 @@ def record_of(
     record.label = jsonable(item.example.get(name))
     if options_in(item.inputs) and "answer" in item.example:
         record.label = kind.key(label)
-    record.ballots = [replace(ballot, vote=jsonable(ballot.vote)) for tally in tallies for ballot in tally.ballots]
+    record.ballots = [ballot.as_stored() for tally in tallies for ballot in tally.ballots]
     if len(tallies) == 1 and tallies[0].answers:
         record.tally, record.margin = tallies[0].closest_race, tallies[0].margin
     record.short_of_demos = any(len(call.neighbours) < call.lookup.k for call in sent)

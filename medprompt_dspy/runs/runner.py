@@ -157,7 +157,7 @@ class _Sitting:
                 return
             folder.restore_demos(job.program)
             with folder.recording(), folder.archive() as archive:
-                run.memory.replies.update(archive.replies)  # With the cache off, later jobs can use them too.
+                run.replies.update(archive.replies.items())  # With the cache off, later jobs can use them too.
                 yield cls(job, folder, archive)
 
     def unanswered(self) -> list[_Task]:

@@ -80,6 +80,23 @@ def evaluate_grid(
     Example:
         >>> print(mp.evaluate_grid(mp.Medprompt(), ["medqa", "pubmedqa"], models=[a, b], zero_shot=True, out="runs"))
     """
+    training = Training(teleprompter, teacher, rationales)
+    cells = cells_for(program, tests, models, zero_shot, trainset, data_dir, leave_one_out=leave_one_out)
+    grid = Grid(cells, training, sampling, metric, repeats, columns_in(by))
+    return grid.complete(Path(out), num_threads=num_threads, max_cost=max_cost, batch=batch, progress=progress)
+
+
+def cells_for(
+    program: Medprompt,
+    tests: Sequence[Any],
+    models: Sequence[dspy.BaseLM] | None,
+    zero_shot: bool,
+    trainset: Any = None,
+    data_dir: str | os.PathLike[str] | None = None,
+    *,
+    leave_one_out: bool = False,
+) -> list[Cell]:
+    """The cells of `evaluate_grid`, with their questions read."""
     if not isinstance(program, Medprompt):
         raise TypeError("evaluate_grid needs an mp.Medprompt. Score another with mp.evaluate, and use mp.compare.")
     if not (isinstance(tests, list | tuple) and tests) or isinstance(tests[0], dspy.Example | dict):
@@ -101,9 +118,7 @@ def evaluate_grid(
         return Cell(program, questions, pool, leave_one_out)
 
     shared = read(trainset, "train") if program.k and trainset is not None else None
-    cells = cells_of([test_of(source) for source in tests], Models(models), zero_shot=zero_shot)
-    grid = Grid(cells, Training(teleprompter, teacher, rationales), sampling, metric, repeats, columns_in(by))
-    return grid.complete(Path(out), num_threads=num_threads, max_cost=max_cost, batch=batch, progress=progress)
+    return cells_of([test_of(source) for source in tests], Models(models), zero_shot=zero_shot)
 
 
 class Cell(NamedTuple):

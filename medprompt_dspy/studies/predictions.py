@@ -1,41 +1,201 @@
-"""`predict`: a program's answers to items that have no labels."""
+"""`Predictions`: a program's answers to items that have no labels, and who gave each."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import dspy
 
-from medprompt_dspy.calls.gateway import paid_run
+from medprompt_dspy.answers.identity import as_text, headline
 from medprompt_dspy.calls.prices import Usage
-from medprompt_dspy.runs.jobs import Answer, Job
-from medprompt_dspy.runs.runner import complete
-from medprompt_dspy.runs.samples import as_examples, choose
+from medprompt_dspy.report.page import Viewable, files_of
+from medprompt_dspy.report.text import csv_bytes
+from medprompt_dspy.report.view import DataCell, DataTable, Section, Text, View, count_cell, share_cell
+from medprompt_dspy.report.wording import counted
+from medprompt_dspy.runs.folder import RunFolder
+from medprompt_dspy.runs.items import Items
+from medprompt_dspy.support.digests import jsonable
+from medprompt_dspy.support.pictures import pictures_in
+from medprompt_dspy.support.text import shorten
+from medprompt_dspy.voting.prediction import totals_text
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+DETAILS = ("ballots", "demos", "stopped_early", "trajectory", "logprobs")
+ANSWERS = "answers.csv"
+_FIRST_COLUMNS = ("answer", "choice")
+_NOT_REACHED = "The run stopped before this item was answered."
+_MOST_NAMED = 5
+
+
+class LabelCheck(NamedTuple):
+    """Of the sampled rows to which the program gave one answer, how many the pool would have given another."""
+
+    sampled: int
+    changed: int
 
 
 @dataclass(frozen=True)
-class Predictions:
-    """Each item's prediction, or else its error, in the items' order."""
+class Promise:
+    """With `probability`, at least the share `agreement` of the rows have the program's own answer."""
 
-    outcomes: list[Any]
+    agreement: float
+    probability: float
+    labels: dict[str, LabelCheck]
+
+
+@dataclass(repr=False, eq=False)
+class Predictions(Viewable, Sequence[dspy.Prediction | None]):
+    """What `predict` returns: a prediction for each row in its order, or None where there is none.
+
+    Each prediction's `answered_by` is "program" or "pool".
+    """
+
+    items: Items
+    outputs: list[dict[str, Any] | None]  # For each distinct item.
+    failures: dict[int, str]
     spent: Usage
+    promise: Promise | None = None
+    written: dict[str, Path] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.items.rows)
+
+    @overload
+    def __getitem__(self, row: int) -> dspy.Prediction | None: ...
+
+    @overload
+    def __getitem__(self, row: slice) -> list[dspy.Prediction | None]: ...
+
+    def __getitem__(self, row: int | slice) -> Any:
+        if isinstance(row, slice):
+            return [self[number] for number in range(len(self))[row]]
+        outputs = self.outputs[self.items.places[row]]
+        return None if outputs is None else dspy.Prediction(outputs)
+
+    @property
+    def errors(self) -> dict[int, str]:
+        """Why each row that failed did, by its index."""
+        places = enumerate(self.items.places.tolist())
+        return {row: self.failures[place] for row, place in places if place in self.failures}
+
+    @property
+    def answered_by(self) -> Counter[str]:
+        """How many rows the program and the pool each answered."""
+        answers = (self.outputs[place] for place in self.items.places.tolist())
+        return Counter(outputs["answered_by"] for outputs in answers if outputs)
+
+    @property
+    def saving(self) -> float:
+        """How many times fewer items the program was asked about than there are. Copies count once."""
+        by_pool = sum(outputs["answered_by"] == "pool" for outputs in self.outputs if outputs)
+        return len(self.outputs) / (len(self.outputs) - by_pool)
+
+    def to_pandas(self) -> pd.DataFrame:
+        """The items' columns, the outputs, `answered_by` and `error`. Where names clash, yours starts with `data_`."""
+        import pandas as pd
+
+        header, *rows = self._table()
+        return pd.DataFrame(rows, columns=header)
+
+    def as_csv(self) -> bytes:
+        return csv_bytes(map(_cell, row) for row in self._table())
+
+    def write(self, folder: RunFolder) -> None:
+        self.written = folder.publish({ANSWERS: self.as_csv()} | files_of(self.view()))
+
+    def _table(self) -> Iterator[list[Any]]:
+        given = dict.fromkeys(name for outputs in self.outputs if outputs for name in outputs if name not in DETAILS)
+        given.pop("answered_by", None)
+        ours = sorted(given, key=lambda name: (name == "reasoning", name not in _FIRST_COLUMNS))
+        theirs = dict.fromkeys(name for row in self.items.rows for name in row)
+        taken, header = {*ours, "answered_by", "error"}, []
+        for name in theirs:
+            heading = name
+            while heading in taken or (heading != name and heading in theirs):
+                heading = f"data_{heading}"
+            header.append(heading)
+        yield [*header, *("program_error" if name == "error" else name for name in ours), "answered_by", "error"]
+        for row, place in zip(self.items.rows, self.items.places.tolist(), strict=True):
+            outputs = self.outputs[place] or {}
+            error = None if outputs else self.failures.get(place, _NOT_REACHED)
+            yield [*map(row.get, theirs), *map(outputs.get, ours), outputs.get("answered_by"), error]
+
+    def view(self) -> View:
+        answered, errors = self.answered_by, self.errors
+        conclusion = [f"Answered {answered.total():,} of {counted(len(self), 'item')}."]
+        if copies := len(self) - len(self.outputs):
+            conclusion.append(f"Of the items, {copies:,} were copies of another, and cost nothing.")
+        if left := len(self) - answered.total() - len(errors):
+            conclusion.append(f"The run stopped with {left:,} to go. Run it again to go on from here.")
+        sections = []
+        if self.promise:
+            conclusion += self._promise_in_words(self.promise, answered)
+            sections = [_label_section(self.promise.labels)] if answered["pool"] else []
+        notes = [Text(self._failure(row, errors[row]), style="note") for row in list(errors)[:_MOST_NAMED]]
+        if len(errors) > _MOST_NAMED:
+            notes.append(Text(f"In all, {len(errors):,} items failed. The column `error` says why.", style="note"))
+        closing = [f"Spent just now: {self.spent}"]
+        if self.written:
+            closing.append(f"The answers are in {self.written[ANSWERS]}")
+        title = f"Answers to {counted(len(self), 'item')}"
+        return View("Predictions", title, conclusion, notes=notes, sections=sections, closing=closing)
+
+    def _failure(self, row: int, error: str) -> str:
+        return (
+            f"Item {row + 1:,}, {shorten(headline(self.items.inputs[self.items.places[row]]), 60)!r}, failed. {error}"
+        )
+
+    def _promise_in_words(self, promise: Promise, answered: Mapping[str, int]) -> list[str]:
+        if not answered["pool"]:
+            return ["The pool's guesses didn't pass the test, so every answer is the program's own."]
+        return [
+            f"The program answered {answered['program']:,} and the pool {answered['pool']:,}, "
+            f"which took {self.saving:.1f} times fewer calls.",
+            f"With probability {100 * promise.probability:g}%, at least {100 * promise.agreement:g}% of the answers "
+            "are those that the program would have given. That is agreement, and says nothing of whether they are "
+            "right.",
+        ]
 
 
-def predict(
-    program: dspy.Module,
-    items: Any,
-    *,
-    num_threads: int = 8,
-    max_cost: float | None = None,
-    batch: bool = False,
-    progress: bool = True,
-) -> Predictions:
-    """Run `program` on each item, with the run settings of `evaluate`."""
-    outcomes: dict[str, Any] = {}
+def _label_section(labels: Mapping[str, LabelCheck]) -> Section:
+    meaning = Text(
+        "The promise is about all the answers together, so a rare label can lose much more than its share. This table "
+        "takes the random sample by the program's own answer, and counts the rows that the pool would have changed. "
+        "A label that the sample missed is unchecked."
+    )
+    harmed = {label: check for label, check in labels.items() if check.changed}
+    rows = [
+        (label, *check) for label, check in sorted(harmed.items(), key=lambda pair: pair[1].sampled / pair[1].changed)
+    ]
+    if unharmed := [check.sampled for check in labels.values() if check.sampled and not check.changed]:
+        rows.append((f"({counted(len(unharmed), 'label')} with none changed)", sum(unharmed), 0))
+    cells = [
+        (DataCell(label), count_cell(sampled), count_cell(changed), share_cell(1 - changed / sampled))
+        for label, sampled, changed in rows
+    ]
+    if missed := sum(not check.sampled for check in labels.values()):
+        cells.append((DataCell(f"({counted(missed, 'label')} not sampled)"), count_cell(0), DataCell(""), DataCell("")))
+    columns = ("The program's answer", "Sampled", "Changed by the pool", "Kept")
+    return Section("Labels", [meaning, DataTable("table-labels", columns, cells, "How each label fared in the sample")])
 
-    def keep(answer: Answer) -> None:
-        outcomes[answer.record.id] = answer.error or answer.prediction
 
-    job = Job(program, choose(as_examples(items, program), eyes_off=False), label="Answering", watch=keep)
-    with paid_run(num_threads, max_cost, batch, progress) as run:
-        (finished,) = complete([job], run)
-    return Predictions([outcomes[record.id] for record in finished.records], run.spent)
+def _cell(value: Any) -> Any:
+    """For a spreadsheet, which has no room for a picture's data."""
+    if isinstance(value, bytes):
+        return counted(len(value), "byte")
+    if count := len(pictures_in(value)):
+        return counted(count, "picture")
+    if value is None or (isinstance(value, str | int | float) and type(value).__module__ == "builtins"):
+        return value
+    plain = jsonable(value)
+    if isinstance(plain, list) and all(isinstance(member, str) for member in plain):
+        return "; ".join(plain)
+    return totals_text(value) if isinstance(value, Votes) else as_text(plain)
+
+
+class Votes(dict[Any, float]):
+    """A vote's count, which a spreadsheet shows in words."""

@@ -160,8 +160,9 @@ def _votes(records: list[tuple[str, Record]], models: Mapping[str, str]) -> Iter
             here[reply] += 1
             if here[reply] > seen[reply]:
                 choice = accepted.get(choice, choice)
-                spread = ballot.probabilities if isinstance(ballot.vote, str) else None
-                shares = {accepted.get(letter, letter): share for letter, share in (spread or {}).items()}
+                shares: defaultdict[Hashable, float] = defaultdict(float)
+                for answer, share in _spread(ballot, record).items():
+                    shares[accepted.get(answer, answer)] += share
                 yield _Vote(model, ballot, choice, shares or {choice: 1.0})
         seen |= here
 
@@ -169,9 +170,13 @@ def _votes(records: list[tuple[str, Record]], models: Mapping[str, str]) -> Iter
 def _ballots(record: Record) -> list[Ballot]:
     """A program that held no vote, or voted on something other than its answer, casts its answer once."""
     ballots, answer = [ballot for ballot in record.ballots if not ballot.spoiled], _value(record.answer, record)
-    if any(_value(ballot.vote, record) == answer or answer in (ballot.probabilities or ()) for ballot in ballots):
+    if any(_value(ballot.vote, record) == answer or answer in _spread(ballot, record) for ballot in ballots):
         return ballots
     return [Ballot(order=None, reply="", vote=record.answer)]
+
+
+def _spread(ballot: Ballot, record: Record) -> dict[Hashable, float]:
+    return {_value(answer, record): share for answer, share in (ballot.probabilities or {}).items()}
 
 
 def _value(answer: Any, record: Record) -> Hashable:

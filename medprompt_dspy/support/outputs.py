@@ -22,7 +22,7 @@ from medprompt_dspy.errors import OutputError, RunFolderError
 from medprompt_dspy.support.files import write_whole
 
 FileKind = Literal["saved program", "table", "list of suspect keys", "file of answers", "chart", "page"]
-FolderKind = Literal["run", "grid", "ablation", "tuning", "comparison"]
+FolderKind = Literal["run", "grid", "ablation", "tuning", "comparison", "table of answers"]
 
 MANIFEST = "medprompt-folder.json"
 FOLDER_FORMAT = 3
@@ -31,7 +31,7 @@ _END_OF_A_PROGRAM = re.compile(rb'"metadata":\s*\{\s*"dependency_versions":\s*\{
 _HEADINGS = {
     "table": r"name,data,model,method,.*,notes|data,(?:.*: .*,)+notes",
     "list of suspect keys": r"data,row,question,options,key,key_text,.*,reasoning_model,id",
-    "file of answers": r"(?:.*,)?answer,(?:.*,)?votes,agreement,(?:.*,)?error",
+    "file of answers": r".*,answered_by,error|(?:.*,)?answer,(?:.*,)?votes,agreement,(?:.*,)?error",
 }
 
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from medprompt_dspy.answers.kinds import Equal, kind_of, place_among
+from medprompt_dspy.answers.kinds import Distinct, Equal, kind_of
 from medprompt_dspy.answers.options import LETTERS, options_in
 from medprompt_dspy.bootstrap.on_demand import write_all
 from medprompt_dspy.calls.context import Transcript
@@ -35,6 +35,7 @@ from medprompt_dspy.voting.prediction import VotePrediction
 from medprompt_dspy.voting.shuffle_vote import ShuffleVote
 from medprompt_dspy.voting.tally import Tally
 
+_LEAST_JUDGED = 0.01
 _MOST_FAILING = 0.25  # Of a voter's questions in a round. More would say more about its server than about the voter.
 
 
@@ -191,20 +192,32 @@ class Columns:
 
     def __init__(self, item: Item, equal: Equal | None) -> None:
         self._item, self._kind, self._options = item, kind_of(item.inputs, equal=equal), options_in(item.inputs)
-        self._answers: list[Any] = list(LETTERS[: len(self._options or ())])
+        self._answers = Distinct(None if self._options else equal)
+        for letter in LETTERS[: len(self._options or ())]:
+            self._answers.place(letter)
+        self._labels = [value for name, value in item.example.items() if name not in item.inputs]
         self._is_right: dict[int, bool] = {}
         self.unjudged: dict[int, VotePrediction] = {}  # Each with a prediction that the metric can be shown.
 
     def read(self, ballot: Ballot, dollars: float, prediction: VotePrediction | None) -> Bought:
         if ballot.spoiled or prediction is None:
             return Bought(-1, None, dollars)
-        marks = [ballot.probabilities[letter] for letter in self._answers] if ballot.probabilities else None
-        # Alone, a soft ballot elects its likeliest letter, which needn't be the one that was sampled.
-        vote = int(np.argmax(marks)) if marks else place_among(self._answers, ballot.vote, self._kind.same)
-        for column in range(len(marks)) if marks else [vote]:
+        shares: defaultdict[int, float] = defaultdict(float)
+        for answer, share in (ballot.probabilities or {}).items():
+            shares[self._answers.place(answer)] += share
+        marks = [shares[column] for column in range(len(self._answers))] if shares else None
+        # Alone, a soft ballot elects its likeliest answer, which needn't be the one that was sampled.
+        vote = int(np.argmax(marks)) if marks else self._answers.place(ballot.vote)
+        for column in {vote, *(column for column, share in shares.items() if self._may_be_right(column, share))}:
             if column not in self._is_right and (column == vote or column not in self.unjudged):
                 self.unjudged[column] = prediction
         return Bought(vote, marks, dollars)
+
+    def _may_be_right(self, column: int, share: float) -> bool:
+        """A metric may be paid for, so of many labels it is shown only those that have a chance."""
+        if self._options or share >= _LEAST_JUDGED:
+            return True
+        return any(self._kind.same(self._answers[column], value) for value in self._labels)
 
     def judge(self, metric: Metric) -> None:
         for column, prediction in list(self.unjudged.items()):

@@ -8,6 +8,7 @@ from typing import Any
 import dspy
 
 from medprompt_dspy.answers.kinds import SEVERAL
+from medprompt_dspy.answers.labels import spellings_in
 from medprompt_dspy.answers.options import options_in
 from medprompt_dspy.answers.signature import selects_all
 from medprompt_dspy.bootstrap.on_demand import keep_writers
@@ -101,7 +102,7 @@ class Roster:
         program.models, program.prefer = [self.models[model] for model in used], "cost"
         voters = tuple(voter._replace(model=used.index(voter.model or 0)) for voter in plan.voters)
         # Every ballot is bought soft, and a request that didn't ask for probabilities would be another request.
-        program.voting.follow(replace(plan, voters=voters, soft=True))
+        program.voting.follow(replace(plan, voters=voters, soft=True, soft_labels=bool(spellings_in(program))))
         return program
 
 

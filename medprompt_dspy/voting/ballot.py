@@ -1,5 +1,6 @@
 """A ballot: the module is run under one order of the options, and read for its vote."""
 
+import operator
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -7,7 +8,9 @@ from typing import Any, NamedTuple
 
 import dspy
 
-from medprompt_dspy.answers.kinds import kind_of
+from medprompt_dspy.answers.identity import as_text
+from medprompt_dspy.answers.kinds import kind_of, same_value
+from medprompt_dspy.answers.labels import label_probabilities, labels_of, spelling
 from medprompt_dspy.answers.options import LETTERS, POSITIONS, Lettered, options_in
 from medprompt_dspy.answers.orders import Order
 from medprompt_dspy.answers.probabilities import behind_bracket, letter_probabilities
@@ -37,7 +40,8 @@ class Ballot:
         truncated: The reply hit the token limit.
         asked: The reply stated no clear answer, so one more turn asked the model for its letter.
         model, usage, weight: Who cast it, what all its calls cost, and what it adds to the count.
-        probabilities: In a soft vote, how its weight is spread over the caller's letters, if the model said.
+        probabilities: In a soft vote, how its weight is spread over the caller's letters or the output's labels, if
+            the model said. A run's records have each label as text.
         unnamed_rival: How likely the model was to write some other letter, where its probabilities don't say which.
         thinking: What a reasoning model thought apart from its reply, if the provider shows it.
     """
@@ -53,7 +57,7 @@ class Ballot:
     model: str | None = None
     usage: Usage = field(default=Usage(), compare=False)
     weight: float = 1.0
-    probabilities: dict[str, float] | None = None
+    probabilities: dict[Any, float] | None = None
     thinking: str = ""
     unnamed_rival: float = 0.0
 
@@ -72,7 +76,12 @@ class Ballot:
 
     def toDict(self) -> dict[str, Any]:
         """What DSPy calls when it writes a prediction as JSON."""
-        return asdict(self)
+        return asdict(self.as_stored())
+
+    def as_stored(self) -> Ballot:
+        """With values that JSON has, in which only a text can be a key."""
+        shares = self.probabilities and {as_text(answer): share for answer, share in self.probabilities.items()}
+        return replace(self, vote=jsonable(self.vote), probabilities=shares)
 
 
 def without_probabilities(ballots: Iterable[Ballot]) -> int:
@@ -134,7 +143,10 @@ async def cast_once(
             ballot = replace(ballot, vote=kind.mapped(answer, order or ()), spoiled=False)
             # What an inner vote gives is no one reply's answer.
             if rollout.alternatives and step and not transcript.of(Ballot):
-                ballot = _with_probabilities(ballot, step, answer, shown)
+                if order:
+                    ballot = _with_letter_probabilities(ballot, order, step, answer, shown)
+                else:
+                    ballot = _with_label_probabilities(ballot, step, str(field))
     transcript.note_reading(readable=not ballot.spoiled)
     return Cast(ballot, outputs, transcript)
 
@@ -173,12 +185,31 @@ def _spoiled_ballot(order: Order | None, replies: list[Reply], usage: Usage) -> 
     )
 
 
-def _with_probabilities(ballot: Ballot, step: PredictorCall, answer: Any, shown: dict[str, Any]) -> Ballot:
-    """It gets none if the program changed the options or the answer: the letters aren't its own."""
-    order = ballot.order
-    if not (order and isinstance(answer, str) and shows_options(step.inputs, shown["options"])):
+def _with_label_probabilities(ballot: Ballot, step: PredictorCall, name: str) -> Ballot:
+    """It gets none if the program changed the answer."""
+    output, reply = step.signature.output_fields.get(name), _last_reply(step)
+    if not (output and reply and name in step.outputs and same_value(step.outputs[name], ballot.vote)):
         return ballot
-    reply = next((reply for reply in reversed(step.replies) if reply.role != "extra"), None)
+    labels = labels_of(output)
+    is_chosen = operator.eq if ballot.vote in labels else same_value
+    if (chosen := next((at for at, label in enumerate(labels) if is_chosen(label, ballot.vote)), None)) is None:
+        return ballot
+    shares = label_probabilities(reply.response.logprobs or (), reply.text, name, [*map(spelling, labels)], chosen)
+    labels[chosen] = ballot.vote
+    return replace(ballot, probabilities=dict(zip(labels, shares, strict=True))) if shares else ballot
+
+
+def _last_reply(step: PredictorCall) -> Reply | None:
+    return next((reply for reply in reversed(step.replies) if reply.role != "extra"), None)
+
+
+def _with_letter_probabilities(
+    ballot: Ballot, order: Order, step: PredictorCall, answer: Any, shown: dict[str, Any]
+) -> Ballot:
+    """It gets none if the program changed the options or the answer: the letters aren't its own."""
+    if not (isinstance(answer, str) and shows_options(step.inputs, shown["options"])):
+        return ballot
+    reply = _last_reply(step)
     said = [step.outputs.answer] if "answer" in step.outputs else step.outputs.values()
     if not reply or answer not in map(kind_of(shown).read, said):
         return ballot

@@ -21,8 +21,8 @@ from medprompt_dspy.support.digests import digest
 # best of them may be picked afterwards. The unanimous votes are the fewest and the likeliest to pass, so they get most.
 _THRESHOLDS = {1.0: 0.5, 0.75: 0.125, 0.5: 0.125, 0.25: 0.125, 0.0: 0.125}
 _GRADED_STEPS, _GRADED_STARTS = 50, 5
-# In the first edition a tie always went to the answer voted first, any ballot could end a soft vote by its lead, and
-# one output was voted on whole.
+# In the first edition a tie always went to the answer voted first, any ballot could end a soft vote by its lead,
+# labels had no probabilities, and one output was voted on whole.
 _RULES = 2
 
 

@@ -59,6 +59,7 @@ class Plan:
 
     Voting stops when the winner can't change (if `stop_early`), or is ahead by that ballot's lead, in units of weight.
     If `soft`, a ballot's marks are its probabilities, passed through `counting.temper` with its temperature.
+    Labels have probabilities only with `soft_labels`, which a plan that was measured without them lacks.
 
     A hand-set plan may have two more rules. In a panel, `ranks` numbers each ballot's model, and a tie goes to the
     later one. With `leads_need_proof`, a ballot builds a lead only as far as its probabilities show it to be sure.
@@ -72,6 +73,7 @@ class Plan:
     stop_early: bool
     ranks: tuple[int, ...] = ()
     leads_need_proof: bool = False
+    soft_labels: bool = False
 
     @classmethod
     def of(
@@ -134,13 +136,19 @@ class Plan:
 
     def dump(self) -> dict[str, Any]:
         """The part that no setting of a vote gives."""
-        saved = {"voters": [list(voter) for voter in self.voters], "temperatures": list(self.temperatures)}
-        return saved | {"leads": list(self.leads)} if any(self.leads) else saved
+        saved: dict[str, Any] = {
+            "voters": [list(voter) for voter in self.voters],
+            "temperatures": list(self.temperatures),
+        }
+        if any(self.leads):
+            saved["leads"] = list(self.leads)
+        return saved | {"soft_labels": True} if self.soft_labels else saved
 
     @classmethod
     def load(cls, saved: dict[str, Any]) -> Self:
         voters = TypeAdapter(list[Voter]).validate_python(saved["voters"])
-        return cls.of(voters, temperatures=saved.get("temperatures"), lead=saved.get("leads"))
+        plan = cls.of(voters, temperatures=saved.get("temperatures"), lead=saved.get("leads"))
+        return replace(plan, soft_labels=bool(saved.get("soft_labels")))
 
 
 class Models(tuple[dspy.BaseLM, ...]):
@@ -240,8 +248,10 @@ class Voting(State):
             # Any ballot could change which free text is nearest the others.
             stop_early=self.stop_early and self.consensus in ("majority", "each"),
         )
-        if not (self.tuned or self.keeps_first_rules):
-            plan = replace(plan, ranks=self.ranks(modules))
+        if self.tuned:
+            plan = replace(plan, soft_labels=self.soft and self.tuned.soft_labels)
+        elif not self.keeps_first_rules:
+            plan = replace(plan, ranks=self.ranks(modules), soft_labels=self.soft)
         plan = plan.over(self.votes)
         if not self.lead:
             return plan

@@ -1,6 +1,6 @@
 """What a vote returns: choosing the winner, announcing it, and its card in a notebook."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from html import escape
 from typing import Any
 
@@ -29,7 +29,7 @@ from medprompt_dspy.voting.tally import Tally
 _JUDGE = MultipleChoice.with_instructions(
     "The options are separate attempts at the task in the question. Choose the one that is most likely to be right."
 )
-_LEAST_SHOWN = 0.005  # A soft vote gives every option some weight.
+LEAST_SHOWN = 0.005  # A soft vote gives every answer some weight.
 
 
 class VotePrediction(JudgedPrediction):
@@ -168,9 +168,23 @@ def demo_headline(demo: dspy.Example) -> str:
     return shorten(headline(shown), 200)
 
 
+def totals_text(votes: Mapping[Any, float]) -> str:
+    """Such as "B: 3, A: 1", the heaviest first."""
+    totals = sorted(votes.items(), key=lambda pair: -pair[1])
+    shown = [(value_text(answer, 40), total) for answer, total in totals if total >= LEAST_SHOWN]
+    return ", ".join(f"{answer}: {round(total, 2):g}" for answer, total in shown)
+
+
+def value_text(value: Any, width: int) -> str:
+    if isinstance(value, float):
+        return str(value).removesuffix(".0")
+    return shorten(", ".join(map(str, value)) if isinstance(value, list) else value, width)
+
+
 def _count(prediction: dspy.Prediction) -> str:
     by_field = prediction.get("votes_by_field", {})
-    notes = [f"{_safe(name)} ({_totals(votes)})" for name, votes in by_field.items()] or [_totals(prediction.votes)]
+    counts = [f"{name} ({totals_text(votes)})" for name, votes in by_field.items()] or [totals_text(prediction.votes)]
+    notes = list(map(_safe, counts))
     if prediction.ballots_without_probabilities:
         notes.append(f"{prediction.ballots_without_probabilities} without probabilities")
     if prediction.stopped_early:
@@ -180,12 +194,6 @@ def _count(prediction: dspy.Prediction) -> str:
     if "abstained" in prediction:
         notes.append(f"confidence {prediction.confidence:.0%}")
     return " · ".join(filter(None, notes))
-
-
-def _totals(votes: dict[Any, float]) -> str:
-    totals = sorted(votes.items(), key=lambda pair: -pair[1])
-    shown = [(vote, total) for vote, total in totals if total >= _LEAST_SHOWN]
-    return ", ".join(f"{_safe(shorten(vote, 40))}: {round(total, 2):g}" for vote, total in shown)
 
 
 def _ballot(ballot: Ballot, is_panel: bool) -> str:

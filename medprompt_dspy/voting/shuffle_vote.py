@@ -11,6 +11,7 @@ import dspy
 import medprompt_dspy as mp
 from medprompt_dspy.answers.identity import copy_key, search_text
 from medprompt_dspy.answers.kinds import Equal, stem_of
+from medprompt_dspy.answers.labels import spellings_in
 from medprompt_dspy.answers.options import check_question, options_in
 from medprompt_dspy.answers.orders import Orders
 from medprompt_dspy.calls.batch import Deferred
@@ -49,9 +50,9 @@ class ShuffleVote(Wrapper):
         models: Models that vote in turn, in place of the configured one. Put the cheapest first: a tie goes to the
             later one.
         weights: What each voter's ballots count for. By default one.
-        soft: Spread a ballot's weight by the probabilities of its letter, where the model gives them. It casts its
-            whole weight for a select-all question, in a vote inside another, or if the module reorders the options.
-            The winner can be an option that no ballot named.
+        soft: Spread a ballot's weight by the probabilities of its letter or label, where the model gives them. It casts
+            its whole weight for a select-all question, in a vote inside another, or if the module reorders the options
+            or changes the answer. The winner can be an answer that no ballot named.
         shuffle: Without it, every ballot keeps the caller's order.
         stop_early: Stop once no further ballot could change the winner.
         prefer: "cost" sends only the ballots sure to be needed. "speed" sends all at once.
@@ -244,9 +245,12 @@ class ShuffleVote(Wrapper):
         # A tuned voter's first ballot is the one that was measured, whether or not more follow.
         repeats = turn >= orders.distinct or (orders.distinct == 1 and plan.repeats(voter) and not self.voting.tuned)
         rollout = ROLLOUT.get().then("ballot", self.seed, turn, repeats_prompt=repeats)
+        labels = spellings_in(self.modules[voter.module]) if plan.soft_labels and not options else []
+        answers = len(options or labels) if plan.soft else 0
         rollout = rollout._replace(
             reuses_prefix=plan.repeats(voter) and self._preference == "cost",
-            alternatives=min(_MOST_ALTERNATIVES, len(options) + 4) if options and plan.soft else 0,
+            alternatives=min(_MOST_ALTERNATIVES, answers + 4) if answers else 0,
+            labels="\n".join(labels).lower(),
         )
         settings = voter.settings(self.models)
         if number:

@@ -71,7 +71,7 @@ class _Count(NamedTuple):
         elected = {}
         for name in names:
             own = [
-                _spoiled(ballot) if ballot.spoiled or name not in fields else replace(ballot, vote=fields[name])
+                _spoiled(ballot) if ballot.spoiled or name not in fields else _voting(ballot, fields[name])
                 for ballot, fields in zip(ballots, given, strict=True)
             ]
             if self.splits(own) or not _is_free_text(own):
@@ -86,7 +86,7 @@ class _Count(NamedTuple):
 
     def _object(self, name: str, ballots: list[Ballot]) -> Elected | None:
         """Its type is voted on first, since a union's differ in their fields. None if no valid object comes of it."""
-        shapes = self._tally([replace(ballot, vote=_shape(ballot.vote)) for ballot in ballots])
+        shapes = self._tally([_voting(ballot, _shape(ballot.vote)) for ballot in ballots])
         shape = shapes.winner
         alike = [ballot if _shape(ballot.vote) == shape else _spoiled(ballot) for ballot in ballots]
         given = [_fields_of(ballot.vote) for ballot in alike]
@@ -153,5 +153,10 @@ def _votes(ballots: list[Ballot]) -> list[Any]:
     return [ballot.vote for ballot in ballots if not ballot.spoiled]
 
 
+def _voting(ballot: Ballot, vote: Any) -> Ballot:
+    """A ballot's probabilities are those of its last output alone."""
+    return replace(ballot, vote=vote, probabilities=None)
+
+
 def _spoiled(ballot: Ballot) -> Ballot:
-    return replace(ballot, vote=None, spoiled=True)
+    return replace(_voting(ballot, None), spoiled=True)

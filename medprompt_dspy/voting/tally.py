@@ -1,11 +1,12 @@
 """One question's ballots so far, as the marks that `counting` takes."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from medprompt_dspy.answers.kinds import SEVERAL, Equal, kind_of, place_among
+from medprompt_dspy.answers.kinds import SEVERAL, Distinct, Equal, kind_of
 from medprompt_dspy.answers.options import POSITIONS, options_in
 from medprompt_dspy.voting import counting
 from medprompt_dspy.voting.ballot import Ballot
@@ -34,14 +35,15 @@ class Tally:
         self._same = kind_of(question, equal=equal).same
         self.by_member = False
         self.ballots: list[Ballot] = []
-        self.answers: list[Any] = []  # The distinct answers or members, in the order first cast.
+        self.answers = Distinct(None if self._has_options else equal)  # Or the members of sets.
         self.marks = np.zeros((0, 0))
 
     def add(self, ballot: Ballot, temperature: float = 1.0) -> None:
-        shares = {self._column(answer): 1.0 for answer in self._named_by(ballot)}
+        shares = {self.answers.place(answer): 1.0 for answer in self._named_by(ballot)}
         if ballot.probabilities:
-            tempered = counting.temper([*ballot.probabilities.values()], temperature)
-            shares = dict(zip(map(self._column, ballot.probabilities), tempered, strict=True))
+            tempered, shares = counting.temper([*ballot.probabilities.values()], temperature), defaultdict(float)
+            for answer, share in zip(ballot.probabilities, tempered, strict=True):
+                shares[self.answers.place(answer)] += share  # The user's `equal` may join two labels.
         marks = np.zeros((len(self.ballots) + 1, len(self.answers)))
         marks[:-1, : self.marks.shape[1]] = self.marks
         marks[-1, list(shares)] = list(shares.values())
@@ -54,8 +56,11 @@ class Tally:
         if self.by_member and self._has_options and not self._elected(self._weights):
             # The best-backed option will stand in, and any ballot could change which that is.
             return min(1, len(plan) - len(self.ballots))
-        proven = [ballot.proven for ballot in self.ballots]
-        return max(plan.sure_to_be_needed(race, proven) for race in self._deciding_races)
+        return max(
+            plan.sure_to_be_needed(race, [ballot.proven for ballot in tally.ballots])
+            for tally in self.fields.values() or [self]
+            for race in tally.races
+        )
 
     @property
     def winner(self) -> Any:
@@ -118,12 +123,9 @@ class Tally:
         # Python's sets iterate differently in each process.
         return sorted(ballot.vote, key=str) if isinstance(ballot.vote, set | frozenset) else ballot.vote
 
-    def _column(self, answer: Any) -> int:
-        return place_among(self.answers, answer, self._same)
-
     def _columns_of(self, answer: Any) -> np.ndarray:
         """True in the column of `answer`, or of each of its members."""
-        columns = [self._column(member) for member in (answer if self.by_member else [answer])]
+        columns = [self.answers.place(member) for member in (answer if self.by_member else [answer])]
         return np.array([column in columns for column in range(len(self.answers))], bool)
 
     def _elected(self, weights: list[float] | None) -> list[Any]:

@@ -96,5 +96,5 @@ def test_pictures_reach_the_model_and_never_the_terminal(cli, server):
     assert max(json.dumps(call.body).count("data:image/png") for call in server.calls) == 4
     cli("ask", "--file", "bank.jsonl", "--program", "seeing.json", "--out", "answers.csv")
     assert "base64" not in printed + Path("answers.csv").read_text()
-    assert read_csv("answers.csv")[0]["images"] == "1 picture"
+    assert read_csv("answers.csv")[0]["image"] == "0.png"
     assert "isn't a PNG" in cli("ask", "Which?", "--k", 0, "--image", "bank.jsonl", status=1).stderr

@@ -199,9 +199,10 @@ def test_a_bad_row_is_found_before_any_call_or_skipped(cli, server):
 
 def test_the_demo_on_a_named_model(cli):
     printed = cli("demo").stdout
-    assert all(
-        part in printed for part in ("model-written", "Demos, nearest last", "Ballots", "Votes:", "not for clinical")
-    )
+    parts = ("model-written", "Demos, nearest last", 'votes "', "Votes:", "One plain call", "not for clinical")
+    assert all(part in printed for part in parts)
+    assert all(sample.question[:20] in printed for sample in mp.load_questions("samples"))
+    assert Path(printed.rpartition("Open the report: ")[2].strip()).is_file()
 
 
 def test_help_imports_no_heavy_library():

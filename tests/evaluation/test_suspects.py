@@ -93,6 +93,7 @@ def test_an_empty_list_prints_and_saves():
     assert mp.suspect_keys(OLD_RUN).questions == 3
 
 
-def test_the_replay_finds_every_corrupted_key_when_the_models_are_always_right():
-    rows = [{"options": 4, "gold": "C", "models": {"m": {"vote": "C"}, "n": {"vote": "C"}}}] * 100
-    assert set(replay(rows, seeds=2)["all together"].values()) == {3}
+def test_the_replay_finds_every_wrong_key_when_the_models_are_always_right():
+    sound = {"options": 4, "gold": "C", "verdict": "ok", "votes": ["C", "C"]}
+    rows = [sound] * 97 + [sound | {"gold": "A", "verdict": "wrong_groundtruth"}] * 3
+    assert set(replay(rows, seeds=2)[2].values()) == {3}

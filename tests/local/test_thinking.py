@@ -10,6 +10,7 @@ from medprompt_dspy.answers.reading import split_thinking
 from medprompt_dspy.cli.models import Choice
 from medprompt_dspy.local.loading import THOUGHT_MARKERS
 from medprompt_dspy.local.template import TRIAL_CHAT, ChatTemplate
+from medprompt_dspy.support.digests import digest
 from tests.local.test_engine import OPTIONS, TEMPLATE, Small, close, direct, scores
 from tests.simulated import bank, medprompt
 
@@ -105,3 +106,8 @@ def test_the_real_template_of_smollm3():
     off, on = (template.render(TRIAL_CHAT, effort) for effort in ("none", "high"))
     assert "/no_think" in off and off.endswith("</think>\n") and "/think" in on and on.endswith("assistant\n")
     assert template.render(TRIAL_CHAT) == on and {"none", "high"} <= set(template.efforts)
+
+
+def test_only_a_thinking_models_stored_replies_from_before_the_switch_are_void(tmp_path):
+    engines = [mp.local_lm(model_with(each, tmp_path / str(len(each))).folder).engine for each in (TEMPLATE, SWITCHED)]
+    assert [engine.identity == digest(None, engine.revision) for engine in engines] == [True, False]

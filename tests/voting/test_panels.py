@@ -336,7 +336,7 @@ def test_a_run_says_how_many_ballots_had_no_probabilities(server, models):
     for shown in (result.report(), Path("run/report.html").read_text(), mp.Evaluation.load("run").report()):
         assert "Of 6 ballots, 3 had no usable probabilities" in shown
     prediction = panel(**ASKED)
-    for shown in (readable(prediction, details=False), prediction._repr_html_()):
+    for shown in (readable(prediction, details=False, soft=True), prediction._repr_html_()):
         assert "1 without probabilities" in shown
     panel.soft = False
     assert mp.evaluate(panel, bank(1), progress=False).summary.ballots_without_probabilities == 0

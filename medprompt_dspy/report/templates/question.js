@@ -74,7 +74,7 @@ function replyOf(ballot, unfolded) {
   const thinking = ballot.thinking && [element("summary", {}, "Hidden thinking"), element("blockquote", {}, ballot.thinking)];
   return [
     sentences("aside", ...lettering(ballot), ...(ballot.marks ?? []).map((mark) => BALLOT_NOTES[mark])),
-    sentences("aside", odds && `Its probabilities, by your letters, were ${listed(odds)}.`),
+    sentences("aside", odds && `Its probabilities${ballot.order ? ", by your letters," : ""} were ${listed(odds)}.`),
     thinking && element("details", { open: unfolded }, thinking),
     ballot.reply && element("blockquote", {}, ballot.reply),
   ];
