@@ -3,10 +3,10 @@
 import multiprocessing
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import click
 import dspy
@@ -20,6 +20,7 @@ from medprompt_dspy.retrieval.embedding import Embedding
 from medprompt_dspy.studies.agreement import NO_ANSWER, delegate
 
 AGREEMENT = PROBABILITY = 0.95
+FIRST_SEED = 20  # Results for the lower ones were seen before the defaults were settled.
 
 
 class Task(NamedTuple):
@@ -89,12 +90,12 @@ def main() -> None:
 
 @main.command(help="A replay of recorded answers through mp.predict, beside BARGAIN (pip install bargain).")
 @recorded.data_dir
-@click.option("--seeds", default=10)
+@click.option("--seeds", default=20)
 def saving(data_dir: Path, seeds: int) -> None:
     for name, task in tasks(data_dir):
         print(f"{name}: {len(task.texts):,} items, accuracy {np.mean(np.equal(task.answers, task.keys)):.2%}")
         for method in (ours, bargain):
-            runs = [method(task, seed) for seed in range(seeds)]
+            runs = [method(task, seed) for seed in range(FIRST_SEED, FIRST_SEED + seeds)]
             savings = [len(set(task.texts)) / calls for _, calls in runs]
             agreed, right = ([np.mean(np.equal(given, other)) for given, _ in runs] for other in task[1:])
             print(
@@ -171,33 +172,38 @@ class Echo:
         return lm15.Response(None, request.model, reply, "stop", lm15.Usage(input_tokens=300, output_tokens=3))
 
 
+class Free(dspy.Module):
+    """The same answers with no call, so that all the time is ours."""
+
+    def forward(self, text: str) -> dspy.Prediction:
+        return dspy.Prediction(label=text.rpartition(" ")[2])
+
+
 def timed_run(count: int, agreement: float | None) -> None:
     rng = np.random.default_rng(0)
     labels = rng.integers(77, size=count)
-    vectors = clustered(labels, rng, 4.5, 384) if agreement else None
-    embed: Callable[[list[str]], Any] = partial(_vectors_of, vectors)
+    centres, program = rng.standard_normal((77, 384)), Free() if agreement else dspy.Predict(Classify)
+
+    def embed(texts: list[str]) -> np.ndarray:
+        numbers = [int(text.partition(" ")[0]) for text in texts]
+        return centres[labels[numbers]] + 4.5 * rng.standard_normal((len(texts), 384))
+
     with tempfile.TemporaryDirectory() as folder:
         dspy.configure_cache(disk_cache_dir=f"{folder}/cache")
         dspy.configure(lm=dspy.LM("simulated/echo", engine=Echo()), adapter=mp.PlainAdapter())
-        run = partial(mp.predict, dspy.Predict(Classify), agreement=agreement, embedder=embed, progress=False)
-        run([{"text": f"{number} warms up label0"} for number in range(200)])
+        run = partial(mp.predict, program, agreement=agreement, embedder=embed, progress=False)
+        run([{"text": f"{number} warms up label0"} for number in range(200)], out=f"{folder}/first")
         before, started = peak_bytes(), time.process_time()
-        items = [
-            {"text": f"{number} is a note of the usual length on label{label}"} for number, label in enumerate(labels)
-        ]
+        items = [{"text": f"{at} is a note of the usual length on label{label}"} for at, label in enumerate(labels)]
         answers = run(items, out=f"{folder}/run")
         print(
-            f"{count:,} items, agreement {agreement}: {answers.spent.calls:,} calls, "
+            f"{count:,} items, agreement {agreement}: the program answered {answers.answered_by['program']:,}, "
             f"{time.process_time() - started:.0f} s of CPU, {(peak_bytes() - before) / 1e6:.0f} MB more at the peak",
             flush=True,
         )
 
 
-def _vectors_of(vectors: np.ndarray, texts: list[str]) -> np.ndarray:
-    return vectors[[int(text.partition(" ")[0]) for text in texts]]
-
-
-@main.command(help="Time and memory with a simulated model and made-up vectors, a folder and the disk cache.")
+@main.command(help="Time and memory with a folder: with agreement on made-up vectors, and then on a simulated model.")
 @click.option("--items", "counts", multiple=True, default=[10_000, 100_000])
 def scale(counts: tuple[int, ...]) -> None:
     for agreement in (AGREEMENT, None):

@@ -5,7 +5,9 @@ many may stand. Only that test bears on the promise: a poor stand-in, or a poor 
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,11 +18,12 @@ NO_ANSWER = -1
 _MOST_ROUNDS = 10
 _ROUND_SIZE = 2.4  # Times the square root of the number of items.
 _MOST_KNOWN = 5_000  # Fitting takes the cube of this.
-_CANDIDATES, _FIRST_CANDIDATES = 3, 20  # For each item that a round asks about.
+_CANDIDATES, _FIRST_CANDIDATES = 4, 20  # For each item that a round asks about.
 _RECENT_ROUNDS = 3  # Those that say how often a guess is wrong.
+_ENOUGH = 1.15  # Learning stops once the rest seem to hold this many times the allowed errors.
 _STRAY_ERRORS = 0.004  # The share of even the surest guesses that is taken to be wrong.
 # The sample is large enough to hold this many of the allowed errors, times the square root of their number.
-_ERRORS_IN_SAMPLE = 0.75
+_ERRORS_IN_SAMPLE = 1.1
 
 type Ask = Callable[[np.ndarray, str], np.ndarray]
 """Takes items and a name for the step. Gives each one's answer as a number, or `NO_ANSWER`."""
@@ -58,16 +61,20 @@ def tolerated(rows: int, sampled: int, allowed: int, probability: float) -> int:
     """
     from scipy.stats import hypergeom
 
-    for seen in range(sampled + 1):
-        if (errors := allowed + seen + 1) <= rows and hypergeom.cdf(seen, rows, errors, sampled) > 1 - probability:
-            return seen - 1
-    return sampled
+    def is_too_many(seen: int) -> bool:
+        errors = allowed + seen + 1
+        return errors <= rows and hypergeom.cdf(seen, rows, errors, sampled) > 1 - probability
+
+    return next(filter(is_too_many, range(sampled + 1)), sampled + 1) - 1
 
 
 def _sample_size(rows: int, allowed: int, probability: float) -> int:
     # A stricter promise needs more evidence.
     errors = max(_ERRORS_IN_SAMPLE * math.sqrt(allowed), 6) * math.log(1 - probability) / math.log(0.05)
-    return min(math.ceil(rows * errors / (allowed + errors)), rows)
+    about = min(math.ceil(rows * errors / (allowed + errors)), rows)
+    tolerated_in = partial(tolerated, rows, allowed=allowed, probability=probability)
+    # Rows that don't raise the number of tolerated errors only make the test harder.
+    return bisect_left(range(about), tolerated_in(about), key=tolerated_in)
 
 
 def _passing(drawn: np.ndarray, agrees: np.ndarray, most_errors: int, items: int) -> int:
@@ -91,6 +98,7 @@ def _learn(
     answers, guesses = np.full((2, len(items)), NO_ANSWER)
     asked, margins = np.zeros(len(items), bool), np.zeros(len(items))
     wanted = typical = spread_out(vectors, rng.permutation(items)[: _FIRST_CANDIDATES * size], size, rng)
+    stand_in = StandIn(vectors)
     trials = []  # For each round, the margins of the guesses for its items, and which were wrong.
     for number in range(1, _MOST_ROUNDS + 1):
         answers[wanted], asked[wanted] = ask(wanted, f"Learning, round {number}"), True
@@ -98,15 +106,13 @@ def _learn(
         if not (len(known) and len(rest)):
             return items[:0], items[:0]
         trials.append((margins[wanted], guesses[wanted] != answers[wanted]))
-        stand_in = StandIn(vectors[known], answers[known])
-        guesses[known], margins[known] = stand_in.held_out
-        guesses[rest], margins[rest] = stand_in.guess(vectors, rest)
+        guesses, margins = stand_in.guess(known, answers[known])
         # Later rounds were picked for being hard, so leaving their items out in turn would overstate the errors.
         evidence = [(margins[typical], guesses[typical] != answers[typical]), *trials[1:][-_RECENT_ROUNDS:]]
         # An item saves one call, however many rows it could get wrong.
         errors = _error_rates(evidence, margins[rest]) * copies[rest]
         ranked = rest[np.lexsort((-margins[rest], errors))]
-        if errors.sum() <= allowed or len(known) + size > _MOST_KNOWN:
+        if errors.sum() <= _ENOUGH * allowed or len(known) + size > _MOST_KNOWN:
             break
         wanted = spread_out(vectors, ranked[-_CANDIDATES * size :], size, rng)
     return ranked, guesses[ranked]

@@ -8,7 +8,10 @@ import numpy as np
 _SHARPNESS = 1.5  # How fast an answer's say fades with distance.
 _RIDGE = 0.1
 _SHRINKAGE = 2.0  # Keeps the spread of a few answers from being taken for the truth.
-_BLOCK = 2_048  # Items at a time, so that memory doesn't grow with their number.
+_NEIGHBOURS, _NEIGHBOURS_SAY = 7, 0.7  # An item is one of its own.
+_MOST_ANSWERS = 256  # Rarer ones are never guessed.
+_BLOCK = 1_024  # Items at a time, so that memory doesn't grow with their square.
+_MOST_PAIRS, _SMALLEST_PART = 2**28, 4_096  # With more pairs of items, neighbours are sought only within parts.
 _CLUSTERING_PASSES = 4
 
 
@@ -22,37 +25,51 @@ class Guesses(NamedTuple):
 class StandIn:
     """Kernel ridge regression, after playing down the directions in which items differ and their answers don't.
 
-    Attributes:
-        held_out: Its guess for each known item if that one had been left out.
+    Each item's scores then lean towards those of its nearest neighbours, answered or not.
     """
 
-    def __init__(self, vectors: np.ndarray, answers: np.ndarray) -> None:
+    def __init__(self, vectors: np.ndarray) -> None:
+        self._vectors, self._centre = vectors, vectors.mean(0)
+        self._neighbours = np.empty((len(vectors), min(_NEIGHBOURS, len(vectors))), np.int32)
+        self._find_neighbours(np.arange(len(vectors)), max(_MOST_PAIRS // len(vectors), _SMALLEST_PART))
+
+    def guess(self, known: np.ndarray, answers: np.ndarray) -> Guesses:
+        """For every item. A `known` one, whose answer is given, is guessed as if it had been left out."""
         from scipy import linalg
 
-        self._answers, columns = np.unique(answers, return_inverse=True)
-        # A spare column stands for any other answer, so that there is always a runner-up.
-        marks = np.eye(len(self._answers) + 1, dtype=np.float32)[columns]
-        self._centre = vectors.mean(0)
-        self._axes = _axes(vectors - ((marks.T @ vectors) / np.maximum(marks.sum(0), 1)[:, None])[columns])
-        self._known = self._placed(vectors)
-        likeness = self._likeness(self._known) + _RIDGE * np.eye(len(vectors), dtype=np.float32)
-        inverse = linalg.inv(likeness, assume_a="pos", overwrite_a=True)
-        self._weights = inverse @ marks
-        self.held_out = self._ranked(marks - self._weights / inverse.diagonal()[:, None])
+        kinds, counts = np.unique(answers, return_counts=True)
+        kinds = kinds[np.argsort(-counts, kind="stable")[:_MOST_ANSWERS]]
+        # The last column stands for any other answer.
+        marks = np.column_stack([answers[:, None] == kinds, ~np.isin(answers, kinds)]).astype(np.float32)
+        own = self._vectors[known]
+        axes = _axes(own - marks @ ((marks.T @ own) / np.maximum(marks.sum(0), 1)[:, None]))
+        placed = _unit((own - self._centre) @ axes)
 
-    def guess(self, vectors: np.ndarray, items: np.ndarray) -> Guesses:
-        scores = (self._likeness(self._placed(vectors[block])) @ self._weights for block in _blocks(items))
-        return Guesses(*map(np.concatenate, zip(*map(self._ranked, scores), strict=True)))
+        def likeness(vectors: np.ndarray) -> np.ndarray:
+            return np.exp(_SHARPNESS * (_unit((vectors - self._centre) @ axes) @ placed.T - 1))
 
-    def _placed(self, vectors: np.ndarray) -> np.ndarray:
-        return _unit((vectors - self._centre) @ self._axes)
+        inverse = linalg.inv(likeness(own) + _RIDGE * np.eye(len(own), dtype=np.float32), assume_a="pos")
+        weights = inverse @ marks
+        scores = np.concatenate([likeness(block) @ weights for block in _blocks(self._vectors)])
+        scores[known] = marks
+        scores += _NEIGHBOURS_SAY * np.concatenate([scores[block].mean(1) for block in _blocks(self._neighbours)])
+        scores[known] = (1 + _NEIGHBOURS_SAY) * (marks - weights / inverse.diagonal()[:, None])
 
-    def _likeness(self, placed: np.ndarray) -> np.ndarray:
-        return np.exp(_SHARPNESS * (placed @ self._known.T - 1))
+        rows, best = np.arange(len(scores)), scores[:, :-1].argmax(1)
+        top, scores[rows, best] = scores[rows, best], -np.inf
+        return Guesses(kinds[best], top - scores.max(1))
 
-    def _ranked(self, scores: np.ndarray) -> Guesses:
-        second, first = np.partition(scores, -2)[:, -2:].T
-        return Guesses(self._answers[scores[:, :-1].argmax(1)], first - second)
+    def _find_neighbours(self, items: np.ndarray, most: int) -> None:
+        if len(items) > most:
+            some = self._vectors[items[:: len(items) // _BLOCK]]
+            widest = np.linalg.eigh(np.atleast_2d(np.cov(some.T))).eigenvectors[:, -1].astype(np.float32)
+            along = np.concatenate([self._vectors[block] @ widest for block in _blocks(items)])
+            for half in np.array_split(items[along.argsort()], 2):
+                self._find_neighbours(half, most)
+            return
+        placed, count = _unit(self._vectors[items] - self._centre), self._neighbours.shape[1]
+        nearest = (np.argpartition(block @ placed.T, -count)[:, -count:] for block in _blocks(placed))
+        self._neighbours[items] = np.concatenate([items[block] for block in nearest])
 
 
 def spread_out(vectors: np.ndarray, items: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:

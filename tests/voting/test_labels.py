@@ -114,7 +114,7 @@ def cheap_doubts(call):
     right, wrong = INTENTS[3 + case_of(call) % 2], INTENTS[4 - case_of(call) % 2]
     if "nano" in call.body["model"] and case_of(call) % 5 == 0:
         return stating(call, wrong, {wrong: 0.5, right: 0.4})
-    return stating(call, right, {right: 0.99 - case_of(call) / 1e4})
+    return stating(call, right, {right: 0.99 - case_of(call) % 7 / 1e3})
 
 
 def router(**settings):
