@@ -112,3 +112,10 @@ def test_an_interrupted_grid_resumes_beside_the_users_own_files(models):
     with pytest.warns(UserWarning, match="is yours"):
         mp.evaluate_grid(medprompt(k=1, votes=1), [bank(1, 100)], models=models[:1], trainset=bank(2), out="grid")
     assert Path("grid/table.csv").read_text() == "Mine." and not models[0].engine.calls
+
+
+def test_a_folder_of_answers_resumes_with_no_call(models):
+    shutil.copytree(FIXTURES / "format3" / "answers", "answers")
+    with dspy.context(lm=models[0]):
+        answers = mp.predict(medprompt(k=0, votes=1), bank(2, 100), out="answers", progress=False)
+    assert [answer.choice for answer in answers] == ["true sign 100", "true sign 101"] and not models[0].engine.calls

@@ -57,6 +57,7 @@ class Run:
     def __init__(self, num_threads: int, max_cost: float | None, batch: bool, progress: bool) -> None:
         require_count("num_threads", num_threads, 1, MAX_THREADS)
         self.num_threads, self.progress = num_threads, progress
+        self.expects_failures = False  # Then no streak of them stops it.
         self.batch = BatchQueue() if batch else None
         self.replies: dict[str, bytes] = {}  # With the cache off, a run still pays only once for each reply and vector.
         self.vectors: dict[str, bytes] = {}
@@ -172,7 +173,7 @@ class Run:
     def _watch(self, outcome: Any) -> None:
         """Stop a run in which nothing works. Failures finish last, so a streak must be longer than the workers."""
         fault = fault_of(outcome)
-        failed = fault not in (None, Fault.REFUSED, Fault.OVERFLOW)
+        failed = fault not in (None, Fault.REFUSED, Fault.OVERFLOW) and not self.expects_failures
         self._state.failures_in_a_row = self._state.failures_in_a_row + 1 if failed else 0
         too_many = self._state.failures_in_a_row > max(self.num_threads, _FEWEST_FAILURES_TO_GIVE_UP)
         fatal = isinstance(outcome, BaseException) and not isinstance(outcome, Exception | Deferred | _Halted)

@@ -134,16 +134,17 @@ def ask(
     if setup.dry_run:
         say(setup.forecast(program, examples, None))
         return
-    file = out if out and out.suffix and not out.is_dir() else None
+    file = out if out and out.suffix[1:].isalpha() and not out.is_dir() else None
     if file:
         setup.require_writable(file, ".csv", "file of answers", source)
     prints = as_json or not out
     settings = {"agreement": agreement, "probability": probability, "details": prints, **setup.run_options()}
 
-    def deliver(answers: mp.Predictions) -> None:
+    def deliver(answers: mp.Predictions, *, is_finished: bool) -> None:
         from medprompt_dspy.support.outputs import write_output
 
-        if file and answers.answered_by:
+        # A stopped run that has paid for nothing new may hold fewer answers than the file.
+        if file and answers.answered_by and (is_finished or answers.spent.calls or not file.exists()):
             write_output(file, answers.as_csv(), "file of answers")
             answers.written["answers.csv"] = file
         if prints:
@@ -155,11 +156,11 @@ def ask(
         answers = mp.predict(program, examples, out=None if file else out, progress=bool(source), **settings)
     except BaseException as error:
         if source and hasattr(error, "predictions"):
-            deliver(error.predictions)
+            deliver(error.predictions, is_finished=False)
         raise
     if not source and answers.errors:
         raise click.ClickException(printable(answers.errors[0].partition(": ")[2]))
-    deliver(answers)
+    deliver(answers, is_finished=True)
     if answers.errors:
         raise click.ClickException(f"{len(answers.errors):,} questions got no answer.")
 

@@ -158,7 +158,7 @@ class Request:
                 stops = [stop] if stop else []
                 words = yield from self._write(so_far, max(self._limit - reply.tokens, 1), stops=stops)
                 words = words.before(stop) if stop else words
-                reply = reply.then(_given(words.text.rstrip() + closing))
+                reply = reply.then(_given((words.text.rstrip() or "-") + closing))
                 reply = replace(reply, tokens=reply.tokens + words.tokens, truncated=reply.truncated or words.truncated)
                 continue
             # What follows a label tells it from a longer one that starts alike.

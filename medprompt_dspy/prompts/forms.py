@@ -26,7 +26,8 @@ def form_for(adapter: dspy.Adapter, signature: type[dspy.Signature]) -> dict[str
 @lru_cache(maxsize=64)
 def _form(adapter: type[dspy.Adapter], signature: type[dspy.Signature]) -> dict[str, Any] | None:
     fields = signature.output_fields
-    labels = {name_in_prompt(signature, name): labels_of(field) for name, field in fields.items()}
+    shown = {name if adapter is PlainAdapter else name_in_prompt(signature, name): fields[name] for name in fields}
+    labels = {name: labels_of(field) for name, field in shown.items()}
     are_plain = all(labels_of(field) or field.annotation in (str, dspy.Reasoning) for field in fields.values())
     if not (adapter in _KNOWN_ADAPTERS and are_plain and any(labels.values())):
         return None
@@ -44,6 +45,13 @@ def _form(adapter: type[dspy.Adapter], signature: type[dspy.Signature]) -> dict[
         before, _, after = empty.partition(blanks[name])
         return reply(**{name: spelling(label)}).removeprefix(before).removesuffix(after)
 
+    try:
+        # Some adapters can't read a number that stands for an Enum's member once it is written as text.
+        types = {name: (shown[name].annotation if labels[name] else str, dspy.OutputField()) for name in shown}
+        filled = reply(**{name: spelling(own[0]) for name, own in labels.items() if own})
+        adapter().parse(dspy.Signature(types), filled)
+    except dspy.AdapterParseError, ValueError:
+        return None
     empty = reply()
     pieces = re.split(_BLANK.format(r"(\d+)"), empty)
     names = [list(labels)[int(place)] for place in pieces[1::2]]

@@ -98,8 +98,9 @@ class PlainAdapter(dspy.Adapter):
         elif annotation is not str:
             value = value.partition(". ")[0]
         try:
-            known = (allowed for allowed in allowed_values(annotation) if same_value(allowed, value))
-            return outputs_of(signature, reasoning, parse_value(next(known, value), annotation))
+            alike = [allowed for allowed in allowed_values(annotation) if same_value(allowed, value)]
+            known = value if value in alike or not alike else alike[0]
+            return outputs_of(signature, reasoning, parse_value(known, annotation))
         except ValueError as error:
             raise _unreadable(signature, completion) from error
 

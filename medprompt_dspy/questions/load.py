@@ -11,11 +11,11 @@ import dspy
 from medprompt_dspy.answers.identity import copy_key
 from medprompt_dspy.errors import QuestionFileError, located
 from medprompt_dspy.questions.benchmarks import BENCHMARKS, SPLITS, benchmark_named, read_split
-from medprompt_dspy.questions.columns import ROLES, Columns, is_blank, without_option_columns
+from medprompt_dspy.questions.columns import ROLES, Columns, is_blank
 from medprompt_dspy.questions.keys import KEY_FORMATS, KeyFormat
 from medprompt_dspy.questions.records import SourceRow, from_table
 from medprompt_dspy.questions.rows import Draft, Labels, Problems, Reading, read_drafts, read_labels
-from medprompt_dspy.questions.tables import read_rows
+from medprompt_dspy.questions.tables import read_rows, read_table
 from medprompt_dspy.support.limits import require_one_of
 from medprompt_dspy.support.text import printable
 
@@ -134,13 +134,12 @@ def load_questions(
 
 
 def load_table(source: Any, inputs: list[str]) -> list[dict[str, Any]]:
-    """The rows of a file or a table that needn't hold questions. Its header is the row that names the first input."""
+    """The rows of a file or a table that needn't hold questions. Its header is a row that names an input."""
     is_path = isinstance(source, str | os.PathLike)
     if is_path and not Path(source).is_file():
         raise FileNotFoundError(f"{source} isn't a file.")
     with located(str(source) if is_path else f"The {type(source).__name__}", QuestionFileError):
-        named = without_option_columns({"question": inputs[0]} if inputs else None)
-        rows = read_rows(Path(source), named, None) if is_path else from_table(source)
+        rows = read_table(Path(source), inputs) if is_path else from_table(source)
         if broken := next((row for row in rows if row.problem), None):
             raise QuestionFileError(f"row {broken.number}: {broken.problem}.")
     return [row.every_cell for row in rows]

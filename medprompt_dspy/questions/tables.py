@@ -43,6 +43,16 @@ def read_rows(path: Path, named: Columns | None, sheet: str | None, encoding: st
     return from_json(text, named) if "json" in suffix or _OPENS_AS_JSON.match(text) else from_text(text, named)
 
 
+def read_table(path: Path, names: list[str]) -> list[SourceRow]:
+    """The rows of a file that has a column with one of these names."""
+    for name in names:
+        rows = read_rows(path, without_option_columns({"question": name}), None)
+        if not rows or any(row.problem or name in row.cells for row in rows):
+            return rows
+    found = ", ".join(map(repr, rows[0].cells)) if names else "none that the program takes"
+    raise QuestionFileError(f"it has no column {' or '.join(map(repr, names))}, only {found}.")
+
+
 def from_text(text: str, named: Columns | None) -> list[SourceRow]:
     """A table, under whichever separator makes its first rows one of questions. Failing that, Aiken text."""
     if (rows := _from_delimited(text, named)) is not None:
@@ -58,7 +68,9 @@ def from_text(text: str, named: Columns | None) -> list[SourceRow]:
 
 
 def _from_delimited(text: str, named: Columns | None) -> list[SourceRow] | None:
-    for separator in _SEPARATORS:
+    # Under another separator, a tab at the edge of a header would pass for a space.
+    has_tabs = "\t" in text[: text.find("\n")]
+    for separator in sorted(_SEPARATORS, key=lambda separator: not (has_tabs and separator == "\t")):
         opening = list(islice(_split(text, separator, strict=False), _TITLE_ROWS))
         if _layout(opening, named):
             return _from_grid(list(_split(text, separator, strict=True)), named)

@@ -4,7 +4,7 @@ import base64
 import json
 import os
 import threading
-from collections import UserDict
+from collections import UserDict, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -33,7 +33,7 @@ from medprompt_dspy.support.pictures import DATA_URI, REFERENCE, packed, unpacke
 from medprompt_dspy.support.programs import find
 
 _DEMOS = TypeAdapter(dict[str, dict[str, Entry]])
-_RECORDS, _REPLIES, _ANSWERED = "records.jsonl", "replies.jsonl", "answered.jsonl"
+_RECORDS, _REPLIES, _PROGRESS = "records.jsonl", "replies.jsonl", "progress.jsonl"
 
 
 class RunFolder(OutputFolder):
@@ -114,14 +114,17 @@ class RunFolder(OutputFolder):
             finally:
                 replies.close()
 
-    def answered(self) -> list[int]:
-        """Where there are no records, the items whose every reply is here. Call it before `note_answered`."""
-        self._start_adding_to(_ANSWERED)
-        return read_lines(self.path / _ANSWERED, int)
+    def progress(self) -> defaultdict[str, set[int]]:
+        """Where there are no records, the items by what has been noted of them. Call it before `note`."""
+        self._start_adding_to(_PROGRESS)
+        noted = defaultdict(set)
+        for state, item in read_lines(self.path / _PROGRESS, from_json):
+            noted[state].add(item)
+        return noted
 
-    def note_answered(self, item: int) -> None:
-        with (self.path / _ANSWERED).open("ab") as file:
-            file.write(b"%d\n" % item)
+    def note(self, state: str, item: int) -> None:
+        with (self.path / _PROGRESS).open("ab") as file:
+            file.write(to_json([state, item]) + b"\n")
 
     def rewrite(self, records: Iterable[Record]) -> None:
         write_whole(self.path / _RECORDS, b"".join(self._line_of(record) + b"\n" for record in records))

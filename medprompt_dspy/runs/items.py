@@ -32,6 +32,7 @@ class Items:
         places: Each row's item.
         inputs: Each item's inputs.
         problems: Why an item can't be asked about, for those that can't.
+        index: That of the user's DataFrame, if the rows came from one.
     """
 
     rows: list[dict[str, Any]]
@@ -39,11 +40,18 @@ class Items:
     inputs: list[dict[str, Any]]
     problems: dict[int, Exception]
     data_hash: str
+    index: Any
 
     @classmethod
     def read(cls, source: Any, program: dspy.Module) -> Self:
         if not isinstance(program, dspy.Module):
             raise TypeError(f"The program must be a dspy.Module, not {type(program).__name__}.")
+        index = None
+        if hasattr(source, "iloc"):
+            # A named index is a column too, so that a file keeps it.
+            index = source.index.set_names([None] * source.index.nlevels)
+            names = [name for name in source.index.names if name and name not in getattr(source, "columns", ())]
+            source = source.tolist() if source.ndim == 1 else source.reset_index(names) if names else source
         rows, places, distinct, problems = [], [], list[dict[str, Any]](), dict[int, Exception]()
         place_of, everything = dict[str, int](), sha256()
         searches = [] if runs_own_code(program) else [knn for knn in find(program, KNNDemos).values() if knn.k]
@@ -62,7 +70,7 @@ class Items:
             raise ValueError("There are no items.")
         if len(problems) == len(distinct):
             raise problems[0]
-        return cls(rows, np.array(places), distinct, problems, everything.hexdigest()[:32])
+        return cls(rows, np.array(places), distinct, problems, everything.hexdigest()[:32], index)
 
     @property
     def copies(self) -> np.ndarray:
@@ -88,23 +96,39 @@ def _checked(inputs: dict[str, Any], program: dspy.Module, searches: list[KNNDem
 def _rows_in(source: Any, program: dspy.Module) -> Iterator[_Row]:
     if isinstance(source, Iterator):
         source = list(source)
+    if isinstance(source, Mapping) and all(isinstance(column, list) for column in source.values()):
+        source = [dict(zip(source, row, strict=True)) for row in zip(*source.values(), strict=True)]
     wanted, is_list = _inputs_of(program), isinstance(source, list | tuple)
     if is_list and all(isinstance(row, dspy.Example) and marks_inputs(row) for row in source):
         as_read = source.cells if isinstance(source, Questions) else {}
         return ((as_read.get(row.get(ROW_FIELD)) or dict(row.items()), inputs_of(row)) for row in source)
+    required = [name for name, is_required in wanted.items() if is_required]
     if is_list:
-        source = [dict(row.items()) if isinstance(row, dspy.Example) else row for row in source]
+        source = [_as_row(row, required or list(wanted)) for row in source]
     # A bank has many ways to write its options.
     if {"question", "options"} <= wanted.keys() <= {"question", "options", "context", "images"}:
         return _rows_in(load_questions(source, keys=False), program)
-    required = [name for name, is_required in wanted.items() if is_required]
-    rows = source if is_list and all(isinstance(row, Mapping) for row in source) else load_table(source, required)
+    rows = source if is_list else load_table(source, required or list(wanted))
     if rows and (missing := [name for name in required if not any(name in row for row in rows)]):
         raise ValueError(
             f"The program takes {', '.join(wanted)}, and the items have no column {missing[0]!r}, "
             f"only {', '.join(map(repr, rows[0]))}."
         )
-    return ((row, {name: row.get(name) for name in wanted if name in required or name in row}) for row in rows)
+
+    def inputs_in(row: dict[str, Any]) -> dict[str, Any]:
+        """A blank cell leaves an input its default."""
+        cells = {name: None if is_blank(row.get(name)) else row[name] for name in wanted}
+        return {name: cell for name, cell in cells.items() if cell is not None or name in required}
+
+    return ((row, inputs_in(row)) for row in rows)
+
+
+def _as_row(item: Any, inputs: list[str]) -> dict[str, Any]:
+    if isinstance(item, dspy.Example | Mapping):
+        return item if type(item) is dict else dict(item.items())
+    if len(inputs) != 1:
+        raise TypeError(f"The program takes {', '.join(inputs)}, so each item must be a dict of those, not {item!r}.")
+    return {inputs[0]: item}
 
 
 def _inputs_of(program: dspy.Module) -> dict[str, bool]:

@@ -1,7 +1,7 @@
 """`Predictions`: a program's answers to items that have no labels, and who gave each."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
@@ -24,7 +24,6 @@ from medprompt_dspy.voting.prediction import totals_text
 if TYPE_CHECKING:
     import pandas as pd
 
-DETAILS = ("ballots", "demos", "stopped_early", "trajectory", "logprobs")
 ANSWERS = "answers.csv"
 _FIRST_COLUMNS = ("answer", "choice")
 _NOT_REACHED = "The run stopped before this item was answered."
@@ -40,10 +39,14 @@ class LabelCheck(NamedTuple):
 
 @dataclass(frozen=True)
 class Promise:
-    """With `probability`, at least the share `agreement` of the rows have the program's own answer."""
+    """With `probability`, at least the share `agreement` of the rows have the program's own answer.
+
+    That is, at most `most_changed` rows have another.
+    """
 
     agreement: float
     probability: float
+    most_changed: int
     labels: dict[str, LabelCheck]
 
 
@@ -59,6 +62,7 @@ class Predictions(Viewable, Sequence[dspy.Prediction | None]):
     failures: dict[int, str]
     spent: Usage
     promise: Promise | None = None
+    details: Collection[str] = ()  # The outputs that no table has room for.
     written: dict[str, Path] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -99,7 +103,7 @@ class Predictions(Viewable, Sequence[dspy.Prediction | None]):
         import pandas as pd
 
         header, *rows = self._table()
-        return pd.DataFrame(rows, columns=header)
+        return pd.DataFrame(rows, self.items.index, header)
 
     def as_csv(self) -> bytes:
         return csv_bytes(map(_cell, row) for row in self._table())
@@ -108,7 +112,9 @@ class Predictions(Viewable, Sequence[dspy.Prediction | None]):
         self.written = folder.publish({ANSWERS: self.as_csv()} | files_of(self.view()))
 
     def _table(self) -> Iterator[list[Any]]:
-        given = dict.fromkeys(name for outputs in self.outputs if outputs for name in outputs if name not in DETAILS)
+        given = dict.fromkeys(
+            name for outputs in self.outputs if outputs for name in outputs if name not in self.details
+        )
         given.pop("answered_by", None)
         ours = sorted(given, key=lambda name: (name == "reasoning", name not in _FIRST_COLUMNS))
         theirs = dict.fromkeys(name for row in self.items.rows for name in row)
@@ -152,12 +158,14 @@ class Predictions(Viewable, Sequence[dspy.Prediction | None]):
     def _promise_in_words(self, promise: Promise, answered: Mapping[str, int]) -> list[str]:
         if not answered["pool"]:
             return ["The pool's guesses didn't pass the test, so every answer is the program's own."]
+        bound = f"at least {100 * promise.agreement:g}% of the answers are those"
+        if answered["program"] + answered["pool"] < len(self):
+            bound = f"all but at most {promise.most_changed:,} of the answers are those"
         return [
             f"The program answered {answered['program']:,} and the pool {answered['pool']:,}, "
-            f"which took {self.saving:.1f} times fewer calls.",
-            f"With probability {100 * promise.probability:g}%, at least {100 * promise.agreement:g}% of the answers "
-            "are those that the program would have given. That is agreement, and says nothing of whether they are "
-            "right.",
+            f"which makes {self.saving:.1f} times fewer calls in all.",
+            f"With probability {100 * promise.probability:g}%, {bound} that the program would have given. That is "
+            "agreement, and says nothing of whether they are right.",
         ]
 
 
@@ -185,13 +193,15 @@ def _label_section(labels: Mapping[str, LabelCheck]) -> Section:
 
 def _cell(value: Any) -> Any:
     """For a spreadsheet, which has no room for a picture's data."""
+    if type(value) is str and not value.startswith("data:"):
+        return value
     if isinstance(value, bytes):
         return counted(len(value), "byte")
     if count := len(pictures_in(value)):
         return counted(count, "picture")
-    if value is None or (isinstance(value, str | int | float) and type(value).__module__ == "builtins"):
-        return value
     plain = jsonable(value)
+    if plain is None or isinstance(plain, str | int | float):
+        return plain
     if isinstance(plain, list) and all(isinstance(member, str) for member in plain):
         return "; ".join(plain)
     return totals_text(value) if isinstance(value, Votes) else as_text(plain)

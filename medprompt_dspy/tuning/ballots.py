@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from medprompt_dspy.answers.kinds import Distinct, Equal, kind_of
+from medprompt_dspy.answers.kinds import Distinct, Equal, kind_of, same_value
 from medprompt_dspy.answers.options import LETTERS, options_in
 from medprompt_dspy.bootstrap.on_demand import write_all
 from medprompt_dspy.calls.context import Transcript
@@ -195,7 +195,6 @@ class Columns:
         self._answers = Distinct(None if self._options else equal)
         for letter in LETTERS[: len(self._options or ())]:
             self._answers.place(letter)
-        self._labels = [value for name, value in item.example.items() if name not in item.inputs]
         self._is_right: dict[int, bool] = {}
         self.unjudged: dict[int, VotePrediction] = {}  # Each with a prediction that the metric can be shown.
 
@@ -208,16 +207,15 @@ class Columns:
         marks = [shares[column] for column in range(len(self._answers))] if shares else None
         # Alone, a soft ballot elects its likeliest answer, which needn't be the one that was sampled.
         vote = int(np.argmax(marks)) if marks else self._answers.place(ballot.vote)
-        for column in {vote, *(column for column, share in shares.items() if self._may_be_right(column, share))}:
+        label = self._item.example.get(judged(prediction).field)
+        for column in {vote, *(column for column, share in shares.items() if self._may_be_right(column, share, label))}:
             if column not in self._is_right and (column == vote or column not in self.unjudged):
                 self.unjudged[column] = prediction
         return Bought(vote, marks, dollars)
 
-    def _may_be_right(self, column: int, share: float) -> bool:
+    def _may_be_right(self, column: int, share: float, label: Any) -> bool:
         """A metric may be paid for, so of many labels it is shown only those that have a chance."""
-        if self._options or share >= _LEAST_JUDGED:
-            return True
-        return any(self._kind.same(self._answers[column], value) for value in self._labels)
+        return bool(self._options) or share >= _LEAST_JUDGED or same_value(self._answers[column], label)
 
     def judge(self, metric: Metric) -> None:
         for column, prediction in list(self.unjudged.items()):

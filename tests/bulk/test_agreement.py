@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import medprompt_dspy as mp
 from evals.bulk import KINDS, trial
+from evals.loopback import Fault
 from medprompt_dspy.studies.agreement import _passing, tolerated
 from tests.bulk.test_predict import Topic, notes, predict, reads_topic, written
 from tests.simulated import TOPICS, bank, knows, medprompt, words, write_bank
@@ -115,3 +116,36 @@ def test_the_command_is_never_dearer_on_an_exam(cli, server):
     write_bank(Path("new.jsonl"), bank(120))
     cli("ask", "--file", "new.jsonl", "--k", 0, "--votes", 1, "--agreement", 0.95, "--out", "run")
     assert len(server.calls) <= 120 and sum(row["answer"] == row["data_answer"] for row in written()) >= 114
+
+
+def test_an_item_that_failed_once_is_asked_again_alone(server):
+    def fails_first(call):
+        if call is server.calls[0]:
+            raise Fault(400, "Not now.")
+        return reads_topic(call)
+
+    server.model = fails_first
+    first = with_pool(notes(600), out="run")
+    assert len(first.errors) == 1 and "all but at most 30 of the answers" in str(first)
+    for calls in (1, 0):
+        again = with_pool(notes(600), out="run")
+        assert (again.spent.calls, again.errors, again.answered_by["pool"]) == (calls, {}, first.answered_by["pool"])
+
+
+def test_an_output_with_a_name_that_a_vote_uses_is_counted(server):
+    server.model = reads_topic
+    answers = with_pool(notes(400), dspy.Predict(f"text -> choice: Literal{list(TOPICS)}"))
+    assert answers.answered_by["pool"] and [answer.choice for answer in answers] == [TOPICS[n % 8] for n in range(400)]
+
+
+def test_a_stopped_rerun_leaves_the_pools_answers_in_the_file(server):
+    def embed(texts):
+        if Path("run/answers.csv").exists():
+            raise KeyboardInterrupt
+        return words(texts)
+
+    server.model = reads_topic
+    with_pool(notes(300), out="run", embedder=embed)
+    with pytest.raises(KeyboardInterrupt):
+        with_pool(notes(300), out="run", embedder=embed)
+    assert all(row["topic"] for row in written())

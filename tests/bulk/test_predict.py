@@ -2,6 +2,7 @@
 
 import csv
 import re
+import threading
 from pathlib import Path
 from typing import Literal
 
@@ -169,3 +170,61 @@ def test_a_capped_command_writes_its_answers_with_every_column_of_the_file(cli, 
     assert (theirs | {"data_answer": "last", "answer": "B", "votes": "B: 1"}).items() <= first.items()
     cli(*line)
     assert all(row["answer"] for row in written(file)) and len(server.calls) == 60
+
+
+@pytest.mark.parametrize("kind", ["texts", "series", "columns", "tabs", "index"])
+def test_a_single_column_and_a_frames_index(kind):
+    frame = pd.DataFrame(notes(3)).set_index("id").sort_index(ascending=False)
+    frame.rename_axis(None).to_csv("notes.tsv", sep="\t")
+    texts = frame.text.tolist()
+    given = {"texts": texts, "series": frame.text, "columns": {"text": texts}, "tabs": "notes.tsv", "index": frame}
+    table = predict(given[kind], out="run").to_pandas()
+    assert table.text.tolist() == texts and table.topic.tolist() == ["liver", "lung", "heart"]
+    assert table.index.tolist() == ([2, 1, 0] if kind in ("series", "index") else [0, 1, 2])
+    assert written()[0].get("id") == ("2" if kind == "index" else None)
+
+
+def test_a_blank_cell_leaves_an_input_its_default_and_an_output_may_have_any_name():
+    class Greet(dspy.Module):
+        def forward(self, opening="Hello", name="you"):
+            return dspy.Prediction(demos=f"{opening} {name}")
+
+    Path("names.csv").write_text("id,name\n1,Ann\n2,\n")
+    assert predict("names.csv", Greet()).to_pandas().demos[0] == "Hello Ann"
+    items = [{"opening": "Hi", "name": float("nan")}]
+    assert predict(items, Greet(), out="run")[0].demos == "Hi you" and written()[0]["name"] == ""
+
+
+def test_items_that_always_fail_never_keep_a_resumed_run_from_the_rest(server):
+    def fails(call):
+        if int(re.search(r"Note (\d+)", call.question)[1]) % 3 == 0:
+            raise Fault(400, "Not this one.")
+        return reads_topic(call)
+
+    server.model = fails
+    with pytest.raises(mp.BudgetExceededError) as stop:
+        predict(notes(120), out="run", max_cost=0.005)
+    assert len(stop.value.predictions.errors) > 17
+    answers = predict(notes(120), out="run")
+    assert (answers.answered_by["program"], len(answers.errors)) == (80, 40)
+
+
+def test_a_call_that_outlives_a_stopped_run_leaves_its_folder_able_to_resume(server):
+    release = threading.Event()
+
+    def slow(call):
+        if "Note 0 " in call.question:
+            while len(server.calls) < 2:
+                pass
+            raise Fault(401, "Bad key.")
+        release.wait()
+        return reads_topic(call)
+
+    server.model, before = slow, set(threading.enumerate())
+    with pytest.raises(dspy.LMError):
+        predict(notes(2), out="run")
+    release.set()
+    for worker in set(threading.enumerate()) - before:
+        worker.join(1)
+    server.model = reads_topic
+    assert predict(notes(2), out="run").answered_by == {"program": 2}

@@ -73,3 +73,10 @@ def test_labels_are_scored_only_once_the_thought_is_closed(tmp_path):
         (ballot,) = mp.Medprompt(signature(bool), k=0, votes=1, soft=True, reasoning=False)(text="Hi.").ballots
     assert ballot.reply == f"<label>\n{ballot.vote}\n</label>" and ballot.forced and ballot.probabilities
     assert lm.history[-1]["usage"]["completion_tokens"] > 6
+
+
+def test_the_plain_prompt_with_dspys_reasoning_and_labels_that_are_equal_as_numbers(small):
+    with dspy.context(lm=lm_of(small), adapter=mp.PlainAdapter()):
+        program = dspy.ChainOfThought(signature(Literal["3.1", "3.10"]))
+        assert mp.predict(program, ["Hello."], progress=False)[0].label in ("3.1", "3.10")
+    assert mp.PlainAdapter().parse(signature(Literal["3.1", "3.10"]), "3.10") == {"label": "3.10"}
