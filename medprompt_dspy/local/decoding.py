@@ -200,21 +200,16 @@ class Request:
         # Spelt together, because a tokenizer may have "[A" as one token.
         spellings = [[*self._model.encode_reply(opening + ending), self._model.end_of_turn] for ending in endings]
         scores = [0.0] * len(endings)
-        shared = next(
-            (place for place, tokens in enumerate(zip(*spellings, strict=False)) if len(set(tokens)) > 1), None
-        )
-        if shared is None:
+        differ = (place for place, tokens in enumerate(zip(*spellings, strict=False)) if len(set(tokens)) > 1)
+        if (depth := next(differ, None)) is None:
             return scores
-        depth, forks = shared, [list(range(len(endings)))]
+        # The bracket was given, even if it is a part of the next token.
+        joins_bracket = opening.endswith("[") and not self._model.decode(spellings[0][:depth]).endswith("[")
+        forks = [list(range(len(endings)))]
         while forks:
             rows = yield [self._prompt + spellings[fork[0]][:depth] for fork in forks]
-            if (
-                depth == shared
-                and opening.endswith("[")
-                and not self._model.decode(spellings[0][:shared]).endswith("[")
-            ):
-                # The bracket is then a part of the next token, yet it was given.
-                rows = [rows[0] - rows[0][self._model.opening_brackets].logsumexp(0)]
+            if joins_bracket:
+                rows, joins_bracket = [rows[0] - rows[0][self._model.opening_brackets].logsumexp(0)], False
             alike = defaultdict(list)
             for fork, logprobs in zip(forks, rows, strict=True):
                 for ending in fork:

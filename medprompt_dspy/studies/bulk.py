@@ -1,13 +1,13 @@
 """`predict`: any program over items that have no labels, with the pool answering where it safely can."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Hashable, Mapping
 from contextlib import ExitStack
 from fractions import Fraction
-from itertools import batched
+from itertools import filterfalse
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import dspy
 import numpy as np
@@ -17,32 +17,28 @@ from medprompt_dspy.answers.kinds import kind_of
 from medprompt_dspy.answers.labels import labels_of
 from medprompt_dspy.answers.options import options_in
 from medprompt_dspy.answers.signature import answer_fields, is_multiple_choice
-from medprompt_dspy.calls.budget import Account
-from medprompt_dspy.calls.context import ARCHIVE
-from medprompt_dspy.calls.gateway import paid_run, spending_as
-from medprompt_dspy.calls.models import explain
-from medprompt_dspy.calls.replies import Archive
+from medprompt_dspy.calls.gateway import paid_run
 from medprompt_dspy.calls.run import Run
 from medprompt_dspy.errors import EmbedderError
-from medprompt_dspy.prompts.description import models_of, runs_own_code
+from medprompt_dspy.prompts.description import runs_own_code
 from medprompt_dspy.retrieval.embedders import embedder_route
 from medprompt_dspy.retrieval.embedding import EmbedderLike, Embedding
-from medprompt_dspy.runs.folder import RunFolder, opened
+from medprompt_dspy.runs.folder import opened
 from medprompt_dspy.runs.items import Items
-from medprompt_dspy.runs.jobs import Answer, Job
-from medprompt_dspy.runs.runner import account_for_demos, check, complete, write_demos
+from medprompt_dspy.runs.jobs import Job
+from medprompt_dspy.runs.runner import check
 from medprompt_dspy.studies.agreement import NO_ANSWER, delegate
-from medprompt_dspy.studies.predictions import LabelCheck, Predictions, Promise, Votes
+from medprompt_dspy.studies.predictions import LabelCheck, Predictions, Promise
+from medprompt_dspy.studies.sheet import Sheet
 from medprompt_dspy.support.limits import require_count
 from medprompt_dspy.support.pictures import pictures_in
-from medprompt_dspy.support.programs import Wrapper, find
-from medprompt_dspy.voting.fields import VOTE_FIELDS
-from medprompt_dspy.voting.prediction import LEAST_SHOWN, VotePrediction
 
-_DETAILS = {"ballots", "demos", "stopped_early", "trajectory", "logprobs"}
-_AT_ONCE = 1_000  # Items, or as many for each eight threads. The runner keeps each one's record until all are done.
-# What a folder notes of an item: all its replies are stored, it failed, or the pool has gone on without its answer.
-_ANSWERED, _FAILED, _PASSED_OVER = "answered", "failed", "passed over"
+
+class _Vectors(NamedTuple):
+    """The items that the embedder can read, and their vectors. The program answers any others."""
+
+    places: np.ndarray
+    vectors: np.ndarray
 
 
 def predict(
@@ -95,11 +91,12 @@ def predict(
         check(first, run)
         folder = stack.enter_context(opened(out, "table of answers", first.settings | wanted))
         archive = stack.enter_context(folder.archive()) if folder else None
-        sheet = _Sheet(program, table, run, folder, archive, details)
+        sheet = Sheet(program, table, run, folder, archive, details)
         try:
             sheet.resume()
             if agreement is not None and embedding:
-                sheet.ask_the_pool(embedding, agreement, probability, seed)
+                vectors = _embedded(table, embedding, run)
+                sheet.promise = _ask_the_pool(sheet, table, vectors, agreement, probability, seed)
             sheet.ask(range(len(table.inputs)), "Answering")
         except BaseException as error:
             error.predictions = sheet.handed_in(is_finished=False)  # type: ignore[attr-defined]
@@ -107,164 +104,54 @@ def predict(
         return sheet.handed_in(is_finished=True)
 
 
-class _Sheet:
-    """The answers so far. It has the runner answer a few items at a time, and keeps only their outputs."""
+def _ask_the_pool(
+    sheet: Sheet, items: Items, vectors: _Vectors, agreement: float, probability: float, seed: int
+) -> Promise:
+    """Ask the program about as many items as it takes, and fill in the pool's answers to others."""
+    answers, numbers = list[dict[str, Any]](), dict[Hashable, int]()
 
-    def __init__(
-        self,
-        program: dspy.Module,
-        items: Items,
-        run: Run,
-        folder: RunFolder | None,
-        archive: Archive | None,
-        details: bool,
-    ) -> None:
-        self._program, self._items, self._run, self._details = program, items, run, details
-        self._folder, self._archive = folder, archive
-        self._outputs: list[dict[str, Any] | None] = [None] * len(items.inputs)
-        self._failures = {place: f"{type(error).__name__}: {error}" for place, error in items.problems.items()}
-        self._promise: Promise | None = None
-        self._for_demos = run.under(account_for_demos([program]))  # It lasts over all the jobs.
-        self._noted = folder.progress() if folder else defaultdict[str, set[int]](set)
-        self._earlier = frozenset(self._noted[_ANSWERED])
-        self._added = _added_outputs(program)
-        run.expect(len(items.inputs) - len(items.problems))
+    def number_of(outputs: dict[str, Any]) -> int:
+        if not outputs:
+            return NO_ANSWER
+        number = numbers.setdefault(frozenset((name, as_text(value)) for name, value in outputs.items()), len(answers))
+        if number == len(answers):
+            answers.append(outputs)
+        return number
 
-    def resume(self) -> None:
-        """What was paid for comes first, so that it is delivered whatever stops the rest."""
-        if self._folder and self._archive:
-            self._folder.restore_demos(self._program)
-            self._answer(sorted(self._earlier), "Resuming", self._archive._replace(is_closed=True))
+    def ask(some: np.ndarray, label: str) -> np.ndarray:
+        places = vectors.places[some].tolist()
+        sheet.ask(filterfalse(sheet.is_passed_over, places), label)
+        return np.array([number_of(sheet.counted(place)) for place in places], int)
 
-    def ask(self, places: Iterable[int], label: str) -> None:
-        """Those that have failed before go last. Together they would look like a server that is down."""
-        new = [place for place in dict.fromkeys(places) if not (self._outputs[place] or place in self._failures)]
-        retried = [place for place in new if place in self._noted[_FAILED]]
-        self._answer([place for place in new if place not in self._noted[_FAILED]], label, self._archive)
-        self._answer(retried, label, self._archive, expects_failures=True)
-
-    def _answer(self, places: list[int], label: str, archive: Archive | None, expects_failures: bool = False) -> None:
-        part = self._run.under(Account(None))
-        part.expects_failures = expects_failures
-        # Each job of a batch run may wait a day.
-        size = len(places) + 1 if part.batch else _AT_ONCE * math.ceil(part.num_threads / 8)
-        for some in batched(places, size, strict=False):
-            job = Job(self._program, self._items.sample(some), label=label, watch=self._keep)
-            with dspy.context(**ARCHIVE.to(self._archive or ARCHIVE.get())):
-                write_demos([job], self._for_demos)
-            if self._folder:
-                self._folder.keep_demos(self._program)
-            part.expect(-len(some))  # The runner adds them again.
-            with dspy.context(**ARCHIVE.to(archive or ARCHIVE.get())):
-                list(complete([job], part))
-            part.forget()
-
-    def _keep(self, answer: Answer) -> None:
-        place = int(answer.record.id)
-        if error := answer.error:
-            self._failures[place] = f"{type(error).__name__}: {explain(error, *models_of(self._program))}"
-            self._note(_FAILED, place)
-            return
-        left_out = set() if self._details else self._added & _DETAILS
-        self._outputs[place] = _outputs_of(answer.prediction, left_out) | {"answered_by": "program"}
-        # A call that outlives the run stores no reply.
-        keys = (reply.key for reply in answer.transcript.replies)
-        if self._archive and answer.record.had_every_reply and all(map(self._archive.replies.get, keys)):
-            self._note(_ANSWERED, place)
-
-    def _note(self, state: str, place: int) -> None:
-        if self._folder and place not in self._noted[state]:
-            self._noted[state].add(place)
-            self._folder.note(state, place)
-
-    def ask_the_pool(self, embedding: Embedding, agreement: float, probability: float, seed: int) -> None:
-        """Ask the program about as many items as it takes, and fill in the pool's answers to others."""
-        usable, vectors = self._embedded(embedding)
-        not_counted = {*self._added, "reasoning", "answered_by"}
-        kinds, numbers = list[dict[str, Any]](), dict[Hashable, int]()
-
-        def number_of(place: int) -> int:
-            outputs = {} if place in self._noted[_PASSED_OVER] else self._outputs[place] or {}
-            counted = {name: value for name, value in outputs.items() if name not in not_counted}
-            if not counted:
-                # Were its answer to come on a later run, another sample would be drawn and paid for.
-                self._note(_PASSED_OVER, place)
-                return NO_ANSWER
-            if (key := _identity(counted)) not in numbers:
-                numbers[key] = len(kinds)
-                kinds.append(counted)
-            return numbers[key]
-
-        def ask(items: np.ndarray, label: str) -> np.ndarray:
-            places = usable[items].tolist()
-            self.ask((place for place in places if place not in self._noted[_PASSED_OVER]), label)
-            return np.array([*map(number_of, places)], int)
-
-        copies = self._items.copies
-        rows = int(copies.sum() - copies[list(self._items.problems)].sum())
-        allowed = math.floor(rows * (1 - Fraction(str(agreement))))
-        guesses, sample = delegate(vectors, copies[usable], ask, allowed=allowed, probability=probability, seed=seed)
-        theirs = ask(sample, "Testing")
-        sampled, changed = (
-            Counter(theirs),
-            Counter(theirs[(guesses[sample] != NO_ANSWER) & (guesses[sample] != theirs)]),
-        )
-        labels = {_name_of(kind): LabelCheck(sampled[number], changed[number]) for number, kind in enumerate(kinds)}
-        self._promise = Promise(agreement, probability, allowed, labels)
-        sampled_places = set(usable[sample].tolist())
-        by_pool = [kind | {"answered_by": "pool"} for kind in kinds]
-        for place, guess in zip(usable.tolist(), guesses.tolist(), strict=True):
-            if guess != NO_ANSWER and not (self._outputs[place] or place in self._failures or place in sampled_places):
-                self._outputs[place] = _fitted(by_pool[guess], self._items.inputs[place])
-                self._run.expect(-bool(self._outputs[place]))
-
-    def _embedded(self, embedding: Embedding) -> tuple[np.ndarray, np.ndarray]:
-        """The items that the embedder can read, and their vectors. The program answers any others."""
-        if embedding.is_hosted:
-            self._run.budget.require_price(embedder_route(embedding.embedder))
-        texts, unreadable = {}, None
-        for place, inputs in enumerate(self._items.inputs):
-            try:
-                if place not in self._items.problems:
-                    embedding.require_readable([text := search_text(inputs)])
-                    texts[place] = text
-            except EmbedderError as error:
-                unreadable = error
-        if unreadable and len(texts) < len(self._items.inputs) / 2:
-            raise unreadable
-        with spending_as(self._run):
-            return np.array(list(texts)), embedding(list(texts.values()), progress=self._run.progress)
-
-    def handed_in(self, *, is_finished: bool) -> Predictions:
-        # After Ctrl-C, calls that were in flight still add to ours.
-        outputs, failures = list(self._outputs), dict(self._failures)
-        result = Predictions(self._items, outputs, failures, self._run.spent, self._promise, self._added & _DETAILS)
-        # A stopped run that has got no further than the last one may hold fewer answers than the file.
-        answered = {place for place, answer in enumerate(outputs) if answer and answer["answered_by"] == "program"}
-        if self._folder and (is_finished or answered > self._earlier or (answered and not self._folder.published)):
-            result.write(self._folder)
-        return result
+    copies = items.copies
+    allowed = math.floor(int(copies.sum() - copies[list(items.problems)].sum()) * (1 - Fraction(str(agreement))))
+    guesses, sample = delegate(
+        vectors.vectors, copies[vectors.places], ask, allowed=allowed, probability=probability, seed=seed
+    )
+    theirs, ours = ask(sample, "Testing"), guesses[sample]
+    sampled, changed = Counter(theirs), Counter(theirs[(ours != NO_ANSWER) & (ours != theirs)])
+    by_pool = [outputs | {"answered_by": "pool"} for outputs in answers]
+    for place, guess in zip(vectors.places.tolist(), guesses.tolist(), strict=True):
+        if guess != NO_ANSWER and (fitted := _fitted(by_pool[guess], items.inputs[place])):
+            sheet.fill(place, fitted)
+    labels = {_name_of(outputs): LabelCheck(sampled[at], changed[at]) for at, outputs in enumerate(answers)}
+    return Promise(agreement, probability, allowed, labels)
 
 
-def _added_outputs(program: dspy.Module) -> set[str]:
-    """The names under which our modules and DSPy's describe an answer, unless they are the program's own outputs."""
-    ours = {*VOTE_FIELDS, "demos", "choice", "confidence"} if find(program, Wrapper) else set()
-    declared = {name for predictor in program.predictors() for name in predictor.signature.output_fields}
-    return (ours | {"trajectory", "logprobs"}) - declared
-
-
-def _outputs_of(prediction: Any, left_out: set[str]) -> dict[str, Any]:
-    if not isinstance(prediction, dspy.Example | Mapping):
-        return {"answer": prediction}
-    outputs = {name: value for name, value in prediction.items() if name not in left_out}
-    if isinstance(prediction, VotePrediction):
-        least = LEAST_SHOWN if left_out else 0
-        outputs["votes"] = Votes({answer: total for answer, total in prediction.votes.items() if total >= least})
-    return outputs
-
-
-def _identity(outputs: Mapping[str, Any]) -> Hashable:
-    return frozenset((name, as_text(value)) for name, value in outputs.items())
+def _embedded(items: Items, embedding: Embedding, run: Run) -> _Vectors:
+    if embedding.is_hosted:
+        run.budget.require_price(embedder_route(embedding.embedder))
+    texts, unreadable = {}, None
+    for place, inputs in enumerate(items.inputs):
+        try:
+            if place not in items.problems:
+                embedding.require_readable([text := search_text(inputs)])
+                texts[place] = text
+        except EmbedderError as error:
+            unreadable = error
+    if unreadable and len(texts) < len(items.inputs) / 2:
+        raise unreadable
+    return _Vectors(np.array(list(texts)), embedding(list(texts.values()), progress=run.progress))
 
 
 def _name_of(outputs: Mapping[str, Any]) -> str:

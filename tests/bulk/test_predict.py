@@ -100,7 +100,7 @@ def test_a_failed_item_is_marked_and_named_and_is_asked_again_next_time(server):
 
 
 def test_a_capped_run_delivers_what_it_paid_for_and_goes_on_from_there(server, monkeypatch):
-    monkeypatch.setattr("medprompt_dspy.studies.bulk._AT_ONCE", 7)
+    monkeypatch.setattr("medprompt_dspy.studies.sheet._AT_ONCE", 7)
     with pytest.raises(mp.BudgetExceededError) as stop:
         predict(notes(60), out="run", max_cost=0.003)
     paid, partial = len(server.calls), stop.value.predictions
