@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -59,13 +59,18 @@ def script(main: Callable[..., None]) -> click.Command:
         served = any("api_base" in choice.options for choice in choices)
         at_openai = not served and all(choice.name.startswith("openai/") for choice in choices)
         name, address = options.pop("embedder") or (ADA if at_openai else None), options.pop("embedder_api_base")
-        main(models=[*map(model_for, choices)], embedder=embedder_of(name, address, {}, served=served), **options)
+        main(
+            models=[model_for(each, shared) for each in names],
+            embedder=embedder_of(name, address, {}, served=served),
+            **options,
+        )
 
     return command
 
 
-def model_for(choice: Choice) -> dspy.LM:
+def model_for(name: str, shared: Mapping[str, Any] | None = None) -> dspy.LM:
     """The paper's model sampled and had no hidden reasoning, so unless told this one does the same as far as it can."""
+    choice = Choice(name, shared or {})
     lm = choice.lm({})
     facts = facts_of(route_of(lm))
     if facts.can_stop_thinking and "reasoning_effort" not in lm.kwargs:

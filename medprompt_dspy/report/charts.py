@@ -44,7 +44,7 @@ class Chart:
     file: str = "chart"
     small: bool = False
 
-    def plot(self, path: str | Path | None = None, *, width: float = PAPER_WIDTH) -> Figure:
+    def plot(self, path: str | Path | None = None, *, width: float = PAPER_WIDTH) -> "Figure":
         """A figure that shows in a notebook, and is saved if `path` is given."""
         kind = Path(path or "").suffix[1:].lower()
         if path is not None and kind not in ("svg", "png", "pdf"):

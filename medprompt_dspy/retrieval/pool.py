@@ -285,7 +285,7 @@ class Pool:
         entries = (replace(entry, status="removed", demos={}) if entry.id in gone else entry for entry in self.entries)
         return replace(self, entries=tuple(entries))
 
-    def to_pandas(self, *, everything: bool = False) -> pd.DataFrame:
+    def to_pandas(self, *, everything: bool = False) -> "pd.DataFrame":
         """One row a demo. With `everything`, the questions that gave none are listed too, with their replies."""
         import pandas as pd
 

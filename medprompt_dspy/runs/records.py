@@ -154,7 +154,7 @@ def _near_copy(lookup: Lookup, item: Item, leave_one_out: bool) -> str | None:
     return None
 
 
-def records_frame(records: Sequence[Record]) -> pd.DataFrame:
+def records_frame(records: Sequence[Record]) -> "pd.DataFrame":
     import pandas as pd
 
     rows = [_row(record) for record in records]

@@ -150,7 +150,7 @@ class Ablation(Viewable):
             configurations=list(self.configurations.values()),
         )
 
-    def to_pandas(self) -> pd.DataFrame:
+    def to_pandas(self) -> "pd.DataFrame":
         """One row a configuration."""
         import pandas as pd
 
@@ -161,7 +161,7 @@ class Ablation(Viewable):
         ]
         return pd.DataFrame(rows).set_index("name")
 
-    def plot(self, path: str | Path | None = None, *, width: float = charts.PAPER_WIDTH) -> Figure:
+    def plot(self, path: str | Path | None = None, *, width: float = charts.PAPER_WIDTH) -> "Figure":
         """Draw accuracy against cost, `width` inches wide, and save it if `path` names an .svg, .png or .pdf file."""
         if self.errors:
             raise ValueError(unfinished_text(self._failed, self.whole.questions))

@@ -67,7 +67,7 @@ class Comparison(Viewable):
         """The questions whose votes, over all the runs, agree against the key."""
         return SuspectKeys(self.runs)
 
-    def to_pandas(self, *, wide: bool = False) -> pd.DataFrame:
+    def to_pandas(self, *, wide: bool = False) -> "pd.DataFrame":
         """A row a run; or if `wide`, accuracies with test sets down, and models and methods across."""
         import pandas as pd
 
@@ -107,7 +107,7 @@ class Comparison(Viewable):
             case _:
                 raise ValueError(f"A table's file must end in .csv, .md, .tex or .html, and {path.name} doesn't.")
 
-    def plot(self, path: str | Path | None = None, *, width: float = charts.PAPER_WIDTH) -> Figure:
+    def plot(self, path: str | Path | None = None, *, width: float = charts.PAPER_WIDTH) -> "Figure":
         """Draw accuracy against cost, `width` inches wide, and save it if `path` names an .svg, .png or .pdf file."""
         if (chart := self._chart()) is None:
             raise ValueError("There is nothing to draw, because no run that calls a model is finished.")

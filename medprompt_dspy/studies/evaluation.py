@@ -240,7 +240,7 @@ class Evaluation(Viewable):
             repeats.setdefault(record.id, []).append(record.score)
         return {key: statistics.fmean(scores) for key, scores in repeats.items()}
 
-    def to_pandas(self) -> pd.DataFrame:
+    def to_pandas(self) -> "pd.DataFrame":
         """One row a record, with the question's own columns. Where a name clashes, theirs starts with `data_`."""
         return records_frame(self.records)
 
@@ -312,7 +312,7 @@ class Evaluation(Viewable):
         *,
         chart: Literal["accuracy", "coverage"] = "accuracy",
         width: float = charts.PAPER_WIDTH,
-    ) -> Figure:
+    ) -> "Figure":
         """Draw a chart, which shows in a notebook.
 
         Args:

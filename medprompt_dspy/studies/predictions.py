@@ -57,16 +57,16 @@ class Predictions(Viewable, Sequence[dspy.Prediction | None]):
     Each prediction's `answered_by` is "program" or "pool".
     """
 
-    items: Items
-    outputs: list[dict[str, Any] | None]  # For each distinct item.
-    failures: dict[int, str]
+    _items: Items
+    _outputs: list[dict[str, Any] | None]  # For each distinct item.
+    _failures: dict[int, str]
     spent: Usage
     promise: Promise | None = None
-    details: Collection[str] = ()  # The outputs that no table has room for.
+    _details: Collection[str] = ()  # The outputs that no table has room for.
     written: dict[str, Path] = field(default_factory=dict)
 
     def __len__(self) -> int:
-        return len(self.items.rows)
+        return len(self._items.rows)
 
     @overload
     def __getitem__(self, row: int) -> dspy.Prediction | None: ...
@@ -77,33 +77,33 @@ class Predictions(Viewable, Sequence[dspy.Prediction | None]):
     def __getitem__(self, row: int | slice) -> Any:
         if isinstance(row, slice):
             return [self[number] for number in range(len(self))[row]]
-        outputs = self.outputs[self.items.places[row]]
+        outputs = self._outputs[self._items.places[row]]
         return None if outputs is None else dspy.Prediction(outputs)
 
     @property
     def errors(self) -> dict[int, str]:
         """Why each row that failed did, by its index."""
-        places = enumerate(self.items.places.tolist())
-        return {row: self.failures[place] for row, place in places if place in self.failures}
+        places = enumerate(self._items.places.tolist())
+        return {row: self._failures[place] for row, place in places if place in self._failures}
 
     @property
     def answered_by(self) -> Counter[str]:
         """How many rows the program and the pool each answered."""
-        answers = (self.outputs[place] for place in self.items.places.tolist())
+        answers = (self._outputs[place] for place in self._items.places.tolist())
         return Counter(outputs["answered_by"] for outputs in answers if outputs)
 
     @property
     def saving(self) -> float:
         """How many times fewer items the program was asked about than there are. Copies count once."""
-        by_pool = sum(outputs["answered_by"] == "pool" for outputs in self.outputs if outputs)
-        return len(self.outputs) / (len(self.outputs) - by_pool)
+        by_pool = sum(outputs["answered_by"] == "pool" for outputs in self._outputs if outputs)
+        return len(self._outputs) / (len(self._outputs) - by_pool)
 
-    def to_pandas(self) -> pd.DataFrame:
+    def to_pandas(self) -> "pd.DataFrame":
         """The items' columns, the outputs, `answered_by` and `error`. Where names clash, yours starts with `data_`."""
         import pandas as pd
 
         header, *rows = self._table()
-        return pd.DataFrame(rows, self.items.index, header)
+        return pd.DataFrame(rows, self._items.index, header)
 
     def as_csv(self) -> bytes:
         return csv_bytes(map(_cell, row) for row in self._table())
@@ -113,11 +113,11 @@ class Predictions(Viewable, Sequence[dspy.Prediction | None]):
 
     def _table(self) -> Iterator[list[Any]]:
         given = dict.fromkeys(
-            name for outputs in self.outputs if outputs for name in outputs if name not in self.details
+            name for outputs in self._outputs if outputs for name in outputs if name not in self._details
         )
         given.pop("answered_by", None)
         ours = sorted(given, key=lambda name: (name == "reasoning", name not in _FIRST_COLUMNS))
-        theirs = dict.fromkeys(name for row in self.items.rows for name in row)
+        theirs = dict.fromkeys(name for row in self._items.rows for name in row)
         taken, header = {*ours, "answered_by", "error"}, []
         for name in theirs:
             heading = name
@@ -125,15 +125,15 @@ class Predictions(Viewable, Sequence[dspy.Prediction | None]):
                 heading = f"data_{heading}"
             header.append(heading)
         yield [*header, *("program_error" if name == "error" else name for name in ours), "answered_by", "error"]
-        for row, place in zip(self.items.rows, self.items.places.tolist(), strict=True):
-            outputs = self.outputs[place] or {}
-            error = None if outputs else self.failures.get(place, _NOT_REACHED)
+        for row, place in zip(self._items.rows, self._items.places.tolist(), strict=True):
+            outputs = self._outputs[place] or {}
+            error = None if outputs else self._failures.get(place, _NOT_REACHED)
             yield [*map(row.get, theirs), *map(outputs.get, ours), outputs.get("answered_by"), error]
 
     def view(self) -> View:
         answered, errors = self.answered_by, self.errors
         conclusion = [f"Answered {answered.total():,} of {counted(len(self), 'item')}."]
-        if copies := len(self) - len(self.outputs):
+        if copies := len(self) - len(self._outputs):
             conclusion.append(f"Of the items, {copies:,} were copies of another, and cost nothing.")
         if left := len(self) - answered.total() - len(errors):
             conclusion.append(f"The run stopped with {left:,} to go. Run it again to go on from here.")
@@ -152,7 +152,7 @@ class Predictions(Viewable, Sequence[dspy.Prediction | None]):
 
     def _failure(self, row: int, error: str) -> str:
         return (
-            f"Item {row + 1:,}, {shorten(headline(self.items.inputs[self.items.places[row]]), 60)!r}, failed. {error}"
+            f"Item {row + 1:,}, {shorten(headline(self._items.inputs[self._items.places[row]]), 60)!r}, failed. {error}"
         )
 
     def _promise_in_words(self, promise: Promise, answered: Mapping[str, int]) -> list[str]:

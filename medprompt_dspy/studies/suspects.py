@@ -237,7 +237,7 @@ class SuspectKeys(Viewable, Sequence[Suspect]):
     def __len__(self) -> int:
         return len(self._suspects)
 
-    def to_pandas(self) -> pd.DataFrame:
+    def to_pandas(self) -> "pd.DataFrame":
         """A row a suspect. `lettering` tells how to read the letters in `reasoning`."""
         import pandas as pd
 

@@ -241,14 +241,14 @@ class Tuning(Viewable):
         plans = [self.plan, *self.singles, *self.frontier, *(upgrade.plan for upgrade in self.upgrades or ())]
         return sorted(dict.fromkeys(plans), key=lambda plan: plan.cost)
 
-    def to_pandas(self) -> pd.DataFrame:
+    def to_pandas(self) -> "pd.DataFrame":
         """A row for each plan in `tried`. `cost` is in dollars a question."""
         import pandas as pd
 
         rows = [(str(plan), plan.cost, plan.fitted_accuracy, plan == self.plan) for plan in self.tried]
         return pd.DataFrame(rows, columns=["plan", "cost", "fitted_accuracy", "chosen"])
 
-    def plot(self, path: str | Path | None = None, *, width: float = charts.PAPER_WIDTH) -> Figure:
+    def plot(self, path: str | Path | None = None, *, width: float = charts.PAPER_WIDTH) -> "Figure":
         """Accuracy against cost, saved if `path` is given."""
         return self._chart().plot(path, width=width)
 

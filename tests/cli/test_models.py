@@ -96,7 +96,11 @@ def test_a_soft_panel_is_saved_and_needs_its_models_again(cli, server):
     assert f"votes with {NANO}" in cli(*ASK, "--program", "panel.json", status=2).stderr
     server.model = unsure
     printed = cli(*ASK, "--program", "panel.json", "--model", NANO, "--details").stdout
-    assert f"{NANO}, weight 2" in printed and "A 33%, B 67%" in printed and "Votes:  B: 2, A: 1; stopped" in printed
+    assert (
+        f"{NANO}, weight 2" in printed
+        and '"true one" 67%, "decoy" 33%' in printed
+        and "Votes:  B: 2, A: 1; stopped" in printed
+    )
     assert len(server.calls) == 2
     cli("eval", "samples", "--program", "panel.json", "--model", NANO, "--limit", 2, "--out", "run")
     assert len(json.loads(Path("run/settings.json").read_text())["settings"]["models"]) == 2
