@@ -185,8 +185,9 @@ def _label_section(labels: Mapping[str, LabelCheck]) -> Section:
         (DataCell(label), count_cell(sampled), count_cell(changed), share_cell(1 - changed / sampled))
         for label, sampled, changed in rows
     ]
-    if missed := sum(not check.sampled for check in labels.values()):
-        cells.append((DataCell(f"({counted(missed, 'label')} not sampled)"), count_cell(0), DataCell(""), DataCell("")))
+    if missed := [label for label, check in labels.items() if not check.sampled]:
+        name = DataCell(f"({counted(len(missed), 'label')} not sampled)", aside=shorten(", ".join(missed), 60))
+        cells.append((name, count_cell(0), count_cell(0), DataCell("Unknown", tone="soft")))
     columns = ("The program's answer", "Sampled", "Changed by the pool", "Kept")
     return Section("Labels", [meaning, DataTable("table-labels", columns, cells, "How each label fared in the sample")])
 
