@@ -64,21 +64,33 @@ class Tree:
         slots, tree = [slot for slot in path if slot < self.filled], Tree()
         tree.grow([], tokens[: len(slots)])
         tree.filled = tree.size
-        tree.layers = {layer: [held[:, slots] for held in pair] for layer, pair in self.layers.items() if slots}
+        tree.layers = {layer: [held[:, slots] for held in pair] for layer, pair in self.layers.items()}
         return tree
 
     def is_crowded_for(self, path: list[int]) -> bool:
         return self.size - len(path) > max(len(path), _FEW_SLOTS)
 
+    def make_room(self) -> None:
+        """For the new slots, in one block. Many smaller ones would leave the heap full of holes that it never frees."""
+        parts = [held for pair in self.layers.values() for held in pair]
+        if not parts or parts[0].shape[1] >= self.size:
+            return
+        shapes = [torch.Size([len(held), _with_room(self.size), held.shape[2]]) for held in parts]
+        sizes = [shape.numel() for shape in shapes]
+        pieces = zip(parts[0].new_empty(sum(sizes)).split(sizes), shapes, strict=True)
+        roomy = (piece.view(shape) for piece, shape in pieces)
+        for pair in self.layers.values():
+            for place, old in enumerate(pair):
+                pair[place] = next(roomy)
+                pair[place][:, : self.filled] = old[:, : self.filled]
+
     def store(self, layer: Any, *pair: torch.Tensor) -> Iterator[torch.Tensor]:
         """Fill the new slots, and give the keys and the values of all."""
-        buffers = self.layers.setdefault(layer, [new[:, :0] for new in pair])
-        for place, new in enumerate(pair):
-            if (old := buffers[place]).shape[1] < self.size:
-                buffers[place] = new.new_empty(len(new), _with_room(self.size), new.shape[2])
-                buffers[place][:, : self.filled] = old[:, : self.filled]
-            buffers[place][:, self.filled : self.size] = new
-            yield buffers[place][:, : self.size]
+        if layer not in self.layers:  # Its shape is known only once the model has run.
+            self.layers[layer] = list(map(torch.empty_like, pair))
+        for held, new in zip(self.layers[layer], pair, strict=True):
+            held[:, self.filled : self.size] = new
+            yield held[:, : self.size]
 
     @property
     def bytes_a_slot(self) -> int:
@@ -129,6 +141,8 @@ class Forest:
         while len(self.trees) > len(in_use) and self._bytes_of(self.trees) > self.max_bytes:
             self.trees.pop()
 
+        for tree in in_use:
+            tree.make_room()
         order = [place for places in in_use.values() for place in places]
         rows = dict(zip(order, self._forward([branches[place] for place in order]), strict=True))
         for tree in in_use:

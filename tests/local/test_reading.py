@@ -70,8 +70,9 @@ def test_a_shared_start_is_held_once_and_memory_is_kept_to_its_limit(tmp_path):
     forest.max_bytes = 1_000 * forest.trees[0].bytes_a_slot
     for first in range(10, 20):
         forest.read([[first] * 300])
-    held = [held.untyped_storage().nbytes() for tree in forest.trees for pair in tree.layers.values() for held in pair]
-    assert forest.max_bytes / 2 < sum(held) <= forest.max_bytes
+    storages = [held.untyped_storage() for tree in forest.trees for pair in tree.layers.values() for held in pair]
+    blocks = {storage.data_ptr(): storage.nbytes() for storage in storages}
+    assert len(blocks) == len(forest.trees) and forest.max_bytes / 2 < sum(blocks.values()) <= forest.max_bytes
     assert [forest.read([[first] * 300])[0].known for first in (19, 10)] == [299, 0]
 
 
