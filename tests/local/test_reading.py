@@ -25,6 +25,7 @@ KINDS = {
         "head_dim": 8,
         "layer_types": ["sliding_attention", "full_attention"],
     },
+    "layers without positions": {"config": transformers.SmolLM3Config, "no_rope_layers": [1, 0], "pad_token_id": 0},
     "convolution": {"config": transformers.Lfm2Config, "layer_types": ["conv", "full_attention"]},
 }
 
