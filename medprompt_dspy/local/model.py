@@ -58,11 +58,10 @@ class LocalModel:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def decode(self, tokens: list[int]) -> str:
-        written = [token for token in tokens if token not in self._unwritten]
-        return self.tokenizer.decode(written, clean_up_tokenization_spaces=False)
+        return self.tokenizer.decode([token for token in tokens if token not in self._unwritten])
 
     def spell(self, tokens: list[int]) -> list[str]:
-        return [self.tokenizer.decode([token], clean_up_tokenization_spaces=False) for token in tokens]
+        return [self.tokenizer.decode([token]) for token in tokens]
 
     @cached_property
     def opening_brackets(self) -> list[int]:

@@ -22,7 +22,8 @@ class ChatTemplate:
     """Needs none of the model's weights."""
 
     def __init__(self, name: str) -> None:
-        self.name, self.tokenizer = name, transformers.AutoTokenizer.from_pretrained(folder_of(name))
+        self.name = name
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder_of(name), clean_up_tokenization_spaces=False)
         if not self.tokenizer.chat_template:
             raise ValueError("it has no chat template")
         self._source = self.tokenizer.get_chat_template()
